@@ -1,0 +1,205 @@
+"""Tar shards as img2dataset and webdataset write them, read at random through a cached index.
+
+A sample is a run of members that share a name up to the first dot of the base name. A shard's index holds two
+little-endian int64 per sample, the start and end of its bytes; that range opens as a tar file by itself.
+"""
+
+from __future__ import annotations
+
+import gzip
+import hashlib
+import io
+import itertools
+import os
+import random
+import re
+import struct
+import tarfile
+import zlib
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import IO, NamedTuple
+
+from . import files
+from .errors import Rejected, UserError, first_line
+
+MAX_SAMPLE = 64 << 20  # bytes; a larger sample is refused without being read
+SUFFIXES = (".tar", ".tar.gz", ".tgz")
+RANGE = struct.Struct("<qq")
+BROKEN = -1  # in place of a range's end: the shard is cut short or damaged from here on
+
+
+def expand_braces(pattern: str) -> list[str]:
+    """`a-{00..02}.tar` and `{a,b}.tar`, as a shell would."""
+    match = re.search(r"\{(?:(\d+)\.\.(\d+)|([^{}]*,[^{}]*))\}", pattern)
+    if not match:
+        return [pattern]
+    low, high, choices = match.groups()
+    if choices is None:
+        width = max(len(low), len(high)) if any(len(n) > 1 and n[0] == "0" for n in (low, high)) else 0
+        if not 0 <= int(high) - int(low) < 10**7:
+            raise UserError(f"{match.group()} is not a usable range; write it as {{0000..0099}}")
+        parts = [str(i).zfill(width) for i in range(int(low), int(high) + 1)]
+    else:
+        parts = choices.split(",")
+    return [url for part in parts for url in expand_braces(pattern[: match.start()] + part + pattern[match.end() :])]
+
+
+def list_shards(pattern: str) -> list[str]:
+    """The shards named by a brace pattern, glob, folder or URL; several are joined with `::`."""
+    if pattern.startswith("pipe:"):
+        raise UserError("pipe: commands are not run; give the URL itself, such as s3://bucket/{000..099}.tar")
+    urls = []
+    for url in (url for part in pattern.split("::") for url in expand_braces(part)):
+        fs, path = files.locate(url)
+        if not url.endswith(SUFFIXES) and fs.isdir(path):
+            found = [files.join(url, name) for name in files.names_in(url) if name.endswith(SUFFIXES)]
+        elif re.search(r"[*?[]", url) and not fs.exists(path):
+            found = [p if files.is_local(url) else fs.unstrip_protocol(p) for p in sorted(fs.glob(path))]
+            found = [name for name in found if name.endswith(SUFFIXES)]
+        else:
+            found = [url]
+        if not found:
+            raise UserError(f"no .tar files in {url}; `python -m data.convert --help` shows how to make them")
+        urls += found
+    return urls
+
+
+def _split_name(member: tarfile.TarInfo) -> tuple[str, str] | None:
+    """(key, extension), or None for what is no part of a sample: folders, links, hidden files."""
+    folder, _, name = member.name.rpartition("/")
+    stem, _, extension = name.partition(".")
+    return (f"{folder}/{stem}".lstrip("/"), extension.lower()) if member.isfile() and stem and extension else None
+
+
+class _Bounded(io.BufferedReader):
+    """tarfile reads an extended header whole, however long it claims to be."""
+
+    def read(self, size: int | None = -1) -> bytes:
+        if size is not None and size > MAX_SAMPLE:
+            raise tarfile.ReadError("oversized header")
+        return super().read(size)
+
+
+def _scan(file: IO[bytes]) -> list[list[int]]:
+    """The byte range of each sample. Only headers are read."""
+    ranges: list[list[int]] = []
+    key, extensions = None, set()
+    with suppress(tarfile.TarError, ValueError):
+        reader = _Bounded(file)  # type: ignore[type-var]
+        tar = tarfile.open(fileobj=reader, mode="r:")  # noqa: SIM115 (the caller closes the file)
+        for member in tar:
+            name = _split_name(member)
+            if name is None:
+                continue
+            if name[0] != key or name[1] in extensions:
+                key, extensions = name[0], set()
+                ranges.append([member.offset, BROKEN])
+            extensions.add(name[1])
+            ranges[-1][1] = member.offset_data + -(-member.size // 512) * 512
+        reader.seek(tar.offset)
+        if reader.read(512) == bytes(512):  # the end marker: tarfile also stops, silently, at a bad header
+            return ranges
+    return [*ranges[:-1], [ranges[-1][0] if ranges else 0, BROKEN]]  # the last sample may lack members
+
+
+class Shard(NamedTuple):
+    url: str
+    size: int
+    cached: str  # the path in the cache, less its suffix: .index, and .tar if the shard is gzipped
+
+    @classmethod
+    def find(cls, url: str) -> Shard:
+        fs, path = files.locate(url)
+        try:
+            info = fs.info(path)
+        except FileNotFoundError:
+            raise UserError(f"{url} does not exist") from None
+        except OSError as error:
+            raise UserError(f"cannot read {url}: {first_line(error)}") from None
+        version = [info.get(field) for field in ("size", "mtime", "ETag", "LastModified", "created")]
+        name = hashlib.sha256(repr([fs.unstrip_protocol(path), version]).encode()).hexdigest()[:32]
+        return cls(url, info["size"], str(files.cache_dir() / "index-1" / name[:2] / name))
+
+    def build_index(self) -> None:
+        if os.path.exists(self.cached + ".index"):  # another rank was faster
+            return
+        with files.open_binary(self.url) as file:
+            if file.read(2) == b"\x1f\x8b":
+                file.seek(0)
+                packed = gzip.GzipFile(fileobj=file, mode="rb")
+                with files.create(self.cached + ".tar") as out, suppress(EOFError, zlib.error, gzip.BadGzipFile):
+                    for chunk in iter(lambda: packed.read1(1 << 20), b""):  # of a damaged file, keep the start
+                        out.write(chunk)
+        with files.open_binary(self.source()) as file:
+            ranges = _scan(file)
+        files.write_bytes(self.cached + ".index", b"".join(RANGE.pack(*r) for r in ranges))
+
+    def source(self) -> str:
+        return self.cached + ".tar" if os.path.exists(self.cached + ".tar") else self.url
+
+    def byte_range(self, index: int) -> tuple[int, int]:
+        with open(self.cached + ".index", "rb", buffering=0) as file:
+            file.seek(index * RANGE.size)
+            return RANGE.unpack(file.read(RANGE.size))
+
+
+class Shards:
+    """Random access to the samples of a set of shards. Memory grows with the number of shards, not of samples."""
+
+    def __init__(self, pattern: str, progress: bool = True) -> None:
+        from tqdm import tqdm
+
+        with ThreadPoolExecutor(1 if files.is_local(pattern) else 16) as pool:
+            self.shards = list(pool.map(Shard.find, list_shards(pattern)))
+            new = [shard for shard in self.shards if not os.path.exists(shard.cached + ".index")]
+            random.Random().shuffle(new)  # ranks that share a cache then share the work
+            work = pool.map(Shard.build_index, new)
+            list(tqdm(work, "indexing shards", len(new), leave=False, delay=1, disable=not progress))
+        self.counts = [os.path.getsize(shard.cached + ".index") // RANGE.size for shard in self.shards]
+        if not any(count and shard.byte_range(0)[1] != BROKEN for shard, count in zip(self.shards, self.counts)):
+            raise UserError(f"no samples in {pattern}; expected tar files with members such as 0001.jpg and 0001.txt")
+
+    def fingerprint(self) -> str:
+        """Equal for the same shards in another folder, so that data may move between two starts of a run."""
+        listing = [(files.basename(shard.url), shard.size, count) for shard, count in zip(self.shards, self.counts)]
+        digest = hashlib.sha256(repr(listing).encode()).hexdigest()[:12]
+        return f"{sum(self.counts)} samples in {len(listing)} shards ({digest})"
+
+    def read(self, shard_number: int, index: int) -> tuple[str, dict[str, bytes]]:
+        """(the sample's name for messages, its members by lower-case extension)."""
+        shard = self.shards[shard_number]
+        start, end = shard.byte_range(index)
+        if end == BROKEN:
+            raise Rejected("truncated_shard", f"{shard.url} is cut short or damaged after byte {start}")
+        if end - start > MAX_SAMPLE:
+            raise Rejected("too_large", f"{shard.url}, sample {index} has over {MAX_SAMPLE >> 20} MiB")
+        key, members = "", {}
+        try:
+            with tarfile.open(fileobj=io.BytesIO(files.read_bytes(shard.source(), start, end)), mode="r:") as tar:
+                for member in tar:
+                    name = _split_name(member)
+                    if member.size > MAX_SAMPLE:  # a sparse member is larger than its bytes
+                        raise Rejected("too_large", f"{shard.url}, {member.name} has over {MAX_SAMPLE >> 20} MiB")
+                    if name:
+                        key, members[name[1]] = name[0], tar.extractfile(member).read()  # type: ignore[union-attr]
+        except tarfile.TarError:
+            raise UserError(f"{shard.url} changed after it was indexed; start the run again") from None
+        return f"{shard.url}, key {key}", members
+
+
+def write_shards(samples: Iterable[dict[str, bytes]], folder: str, per_shard: int) -> int:
+    """Write samples ({extension: content}) to folder/00000.tar and on; returns their number."""
+    numbered: Iterator[tuple[int, dict[str, bytes]]] = enumerate(samples)
+    count = 0
+    for first in numbered:
+        url = files.join(folder, f"{first[0] // per_shard:05d}.tar")
+        with files.create(url) as file, tarfile.open(fileobj=file, mode="w") as tar:
+            for key, sample in itertools.chain([first], itertools.islice(numbered, per_shard - 1)):
+                for extension, content in sample.items():
+                    member = tarfile.TarInfo(f"{key:09d}.{extension}")
+                    member.size = len(content)
+                    tar.addfile(member, io.BytesIO(content))
+                count += 1
+    return count

@@ -1,0 +1,85 @@
+"""Other projects' weight files and transformers models, loaded without running their code."""
+
+from __future__ import annotations
+
+import io
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import safetensors.torch
+import torch
+
+from . import files
+from .errors import UserError, first_line, some
+
+
+def read(url: str) -> dict[str, Any]:
+    """A safetensors file, or a torch.save of tensors and plain values, told apart by content."""
+    with files.open_binary(url) as file:
+        is_safetensors = file.read(9)[8:] == b"{"
+        file.seek(0)
+        try:
+            if is_safetensors:
+                return safetensors.torch.load(file.read())
+            content = torch.load(io.BufferedReader(file), map_location="cpu", weights_only=True)  # type: ignore[type-var]
+        except Exception as error:  # a damaged pickle raises nearly anything
+            unsafe = "Unsupported global" in str(error)
+            reason = "it holds Python objects, which are never unpickled" if unsafe else "it is damaged, or not weights"
+            raise UserError(f"cannot load {url}: {reason}. Give a .safetensors file or a saved state dict") from None
+    if not isinstance(content, dict):
+        raise UserError(f"{url} holds a {type(content).__name__}, not a state dict")
+    return content
+
+
+def write(url: str, state: dict[str, Any]) -> None:
+    with files.create(url) as file:
+        torch.save(state, file)
+
+
+@contextmanager
+def loading(name: str) -> Iterator[None]:
+    """Around a call that loads `name` from a folder or the hub: any failure becomes a short error."""
+    from transformers.utils import logging
+
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    if name.startswith(("/", "./", "../")) and not os.path.exists(name):
+        raise UserError(f"{name} does not exist")
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:  # hub, network, config and remote-code errors share no base class
+        hint = ". If you trust its code, add --trust_remote_code" if "trust_remote_code" in str(error) else ""
+        raise UserError(f"cannot load {name}: {first_line(error)}{hint}") from None
+
+
+def pretrained(auto_class: Any, name: str, **options: Any) -> Any:
+    """A transformers model in float32, none of whose weights were left random (a pooler aside)."""
+    with loading(name):
+        model, info = auto_class.from_pretrained(name, dtype=torch.float32, output_loading_info=True, **options)
+    missing = sorted(key for key in info["missing_keys"] if "pooler" not in key)
+    if missing:
+        raise UserError(f"{name} lacks weights that {type(model).__name__} needs: {some(missing, 3)}")
+    return model
+
+
+def preprocessing(name: str, local_files_only: bool) -> dict[str, Any]:
+    """A transformers vision model's image size, mean and standard deviation, as far as it states them."""
+    from transformers.utils import cached_file
+
+    with loading(name):
+        options = {"local_files_only": local_files_only, "_raise_exceptions_for_missing_entries": False}
+        path = cached_file(name, "preprocessor_config.json", _raise_exceptions_for_connection_errors=False, **options)
+    config = json.loads(files.read_bytes(path)) if path else {}
+    size = config.get("crop_size") if config.get("do_center_crop", True) else None
+    size = size or config.get("size")
+    stated = {
+        "size": size.get("height") or size.get("shortest_edge") if isinstance(size, dict) else size,
+        "mean": config.get("image_mean"),
+        "std": config.get("image_std"),
+    }
+    return {key: value for key, value in stated.items() if value}
