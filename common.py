@@ -121,12 +121,16 @@ def _settings(given: Mapping[str, Any], kinds: dict[str, str], old: Mapping[str,
     return settings
 
 
+def field_comments(config: type) -> dict[str, str]:
+    return dict(re.findall(r"^ +(\w+): .*?  # (.*)$", inspect.getsource(config), re.MULTILINE))
+
+
 def parse_flags(
     config: type, presets: Iterable[str], old: Mapping[str, OldFlag], argv: Sequence[str] | None, about: str | None
 ) -> dict[str, Any]:
     """The fields that the user set, in a YAML file or, winning over it, by flags. A field's comment is its help."""
     kinds = {field.name: str(field.type) for field in dataclasses.fields(config)}
-    comments = dict(re.findall(r"^ +(\w+): .*?  # (.*)$", inspect.getsource(config), re.MULTILINE))
+    comments = field_comments(config)
     parser = _Parser(description=about, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False)
     parser.usage = "%(prog)s [--flag value ...]"
     parser.epilog = f"presets: {', '.join(presets)}\nA switch turns off as --flag=false."
@@ -574,7 +578,7 @@ def update(
     lr: float,
     clip: float,
     precision: str,
-    stop: bool,
+    stop: StopRequest | None = None,
 ) -> dict[str, float]:
     """Finish an update whose gradients are those of loss * progress.loss_scale(precision), and count it.
 
@@ -586,7 +590,9 @@ def update(
     shards = grads[0].device_mesh.size(-1) if hasattr(grads[0], "device_mesh") else 1
     grads = [grad for grad in map(_local, grads) if grad.numel()]
     squares = torch.stack(torch._foreach_norm(grads)).square().sum() * (shards / world_size())
-    on_host = torch.tensor([stop, *(sum(tally.counts[key] for tally in tallies) for key in Tally.KEYS)]).float()
+    on_host = torch.tensor(
+        [bool(stop and stop.pending()), *(sum(tally.counts[key] for tally in tallies) for key in Tally.KEYS)]
+    ).float()
     on_device = torch.stack([squares, *(term.detach().float() for term in terms.values())])
     totals = sum_over_ranks(torch.cat([on_device, on_host.to(squares.device, non_blocking=squares.is_cuda)])).tolist()
     (total_squares, *losses), (stops, *counts) = totals[: len(on_device)], totals[len(on_device) :]

@@ -16,6 +16,7 @@ import inspect
 import json
 import math
 import os
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -58,9 +59,7 @@ class Config:
     preset: str = ""  # defaults < preset < --config < flags
     config: str = ""  # a YAML file of flags
     mode: Literal["train", "eval", "sample", "export"] = "train"  # what to do
-    out_dir: str = (
-        ""  # folder or URL; a checkpoint in it is resumed. Default: --run_name, or runs/flamingo-<arch>-<preset>
-    )
+    out_dir: str = ""  # folder or URL, resumed if it has a checkpoint; default: --run_name, or one in runs/
     run_name: str = ""  # the run's name in wandb
     init: str = ""  # starting weights: a run or checkpoint of ours, or an OpenFlamingo file
     init_partial: bool = False  # let --init leave out, and list, the tensors that do not fit
@@ -72,9 +71,7 @@ class Config:
     arch: Literal["openflamingo"] = "openflamingo"  # the architecture
     vision_encoder_path: str = "ViT-L-14"  # an open_clip name or config file, or a transformers hub name or folder
     vision_encoder_pretrained: str = "openai"  # open_clip only: its weights, by tag or file; empty for random ones
-    vision_tokens: Literal["pre_ln", "post_ln"] = (
-        "pre_ln"  # open_clip only: post_ln for weights trained on 2.23 or later
-    )
+    vision_tokens: Literal["pre_ln", "post_ln"] = "pre_ln"  # open_clip only: before or after its last norm
     image_size: int | None = None  # default: the tower's own
     lm_path: str = "facebook/opt-1.3b"  # a causal language model: hub name or folder
     tokenizer_path: str = ""  # default: --lm_path
@@ -135,9 +132,7 @@ class Config:
     eval_classes: str = ""  # a folder of class folders, for top-1 accuracy
     eval_classes_train: str = ""  # the same, for demonstrations
     class_names: str = ""  # a file of `folder name` lines; default: the folders' names
-    eval_images: list[str] = field(
-        default_factory=list
-    )  # folders with the COCO and VQA images; default: beside the files
+    eval_images: list[str] = field(default_factory=list)  # COCO and VQA image folders; default: beside the files
     eval_samples: int = 0  # at most this many items of each held-out set; 0 for all
     eval_batch_size: int = 16  # items in a forward pass
     shots: int = 0  # demonstrations with their images
@@ -1070,7 +1065,7 @@ def export(cfg: Config) -> None:
         names.update(name for name in model.state_dict() if name.startswith("vision."))
     state = openflamingo.export_weights({k: v for k, v in model.state_dict().items() if k in names}, model.layout)
     arguments = {
-        "clip_vision_encoder_path": cfg.vision_encoder_path,
+        "clip_vision_encoder_path": re.sub(r"^.*/(.*)\.json$", r"\1", cfg.vision_encoder_path),
         "clip_vision_encoder_pretrained": cfg.vision_encoder_pretrained or None,
         "lang_encoder_path": cfg.lm_path,
         "tokenizer_path": cfg.tokenizer_path or cfg.lm_path,
@@ -1219,14 +1214,7 @@ def train(cfg: Config, device: torch.device, stop: common.StopRequest) -> None:
                 terms = accumulate_gradients(parallel, micro_batches, names, cfg, progress.loss_scale(cfg.precision))
                 lr = cfg.lr * common.lr_factor(cfg.lr_scheduler, step, cfg.warmup_steps, plan.steps)
                 row = common.update(
-                    optimizer,
-                    progress,
-                    terms,
-                    tallies,
-                    lr=lr,
-                    clip=cfg.clip,
-                    precision=cfg.precision,
-                    stop=stop.pending(),
+                    optimizer, progress, terms, tallies, lr=lr, clip=cfg.clip, precision=cfg.precision, stop=stop
                 )
                 progress.positions = plan.advance(progress.positions, step)
             log.check_data(tallies)

@@ -73,15 +73,14 @@ def encode(image: Image.Image) -> bytes:
 
 
 def centre_square(image: Image.Image, size: int) -> np.ndarray:
-    """CLIP's geometry, a bicubic resize of the short side and a centre crop, as uint8 (3, size, size).
+    """CLIP's geometry, a bicubic resize of the short side and a centre crop, as uint8 (3, size, size)."""
+    short = min(image.size)
+    if max(image.size) > 16 * short:  # a thin strip, resized whole, could fill the memory
+        image = _centre(image, *(min(side, 16 * short) for side in image.size))
+    width, height = (int(size * side / short) for side in image.size)
+    return np.asarray(_centre(image.resize((width, height), Image.Resampling.BICUBIC), size, size)).transpose(2, 0, 1)
 
-    Only the part that is kept is resampled, so a very thin image costs no more than any other.
-    """
-    edges = []
-    for side in image.size:
-        resized = int(size * side / min(image.size))
-        start = round((resized - size) / 2)
-        edges.append((start * side / resized, (start + size) * side / resized))
-    (left, right), (top, bottom) = edges
-    square = image.resize((size, size), Image.Resampling.BICUBIC, box=(left, top, right, bottom))
-    return np.asarray(square).transpose(2, 0, 1)
+
+def _centre(image: Image.Image, width: int, height: int) -> Image.Image:
+    left, top = round((image.width - width) / 2), round((image.height - height) / 2)
+    return image.crop((left, top, left + width, top + height))

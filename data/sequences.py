@@ -145,7 +145,9 @@ def _split_mmc4(document: dict[str, Any], rules: DocumentRules) -> tuple[list[st
 
 
 def _split_chatgpt(document: dict[str, Any], rules: DocumentRules) -> tuple[list[str], list[bytes]]:
-    pieces = re.split(r"(_!_IMAGE\d+_!_)", document["example"])[: 2 * rules.max_images + 1]
+    pieces = re.split(r"(_!_IMAGE\d+_!_)", document["example"])
+    if len(pieces) > 2 * rules.max_images + 1:  # cut just before the first marker that has no room
+        pieces = [*pieces[: 2 * rules.max_images], pieces[2 * rules.max_images].removesuffix(" ")]
     return pieces[::2], [base64.b64decode(document["image_map"][marker]["base64_image"]) for marker in pieces[1::2]]
 
 

@@ -26,7 +26,7 @@ def read(url: str) -> dict[str, Any]:
                 return safetensors.torch.load(file.read())
             content = torch.load(io.BufferedReader(file), map_location="cpu", weights_only=True)  # type: ignore[type-var]
         except Exception as error:  # a damaged pickle raises nearly anything
-            unsafe = "Unsupported global" in str(error)
+            unsafe = "unsupported global" in str(error).lower()
             reason = "it holds Python objects, which are never unpickled" if unsafe else "it is damaged, or not weights"
             raise UserError(f"cannot load {url}: {reason}. Give a .safetensors file or a saved state dict") from None
     if not isinstance(content, dict):

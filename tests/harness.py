@@ -1,0 +1,198 @@
+"""Runs recipes as users do, through main() in real processes, but forked from one parent that has done the imports."""
+
+import functools
+import importlib
+import json
+import multiprocessing
+import os
+import sys
+import tempfile
+import time
+import traceback
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+import torch
+
+from data import checkpoints
+
+ROOT = Path(__file__).parents[1]
+FIXTURES = Path(os.environ.get("NANORECIPES_FIXTURES") or ROOT.parent / "shared").absolute()
+PEERS = Path(sys.prefix, "peers")  # where tests/run.sh puts the packages that we compare with
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What the shared tests need to know about a recipe. Flags are written as on a command line."""
+
+    module: str
+    flags: str  # make its demo small, with a global batch that 1 to 4 ranks divide
+    accumulate: str  # the same global batch in several passes
+    other_model: str  # a change that a resume must refuse
+    other_data: str  # the same, for the data
+    data_flag: str  # takes the path of the training data
+
+
+RECIPES = {
+    "flamingo": Recipe(
+        "train_flamingo",
+        "--global_batch 12 --eval_samples 6 --eval_batch_size 2 --max_new_tokens 3 --warmup_steps 1",
+        "--batch_size_laion 8 --batch_size_mmc4 1",
+        "--perceiver_depth 1",
+        "--laion_max_tokens 6",
+        "--laion_shards",
+    ),
+}
+
+FORKS = multiprocessing.get_context("forkserver")
+FORKS.set_forkserver_preload(
+    [
+        *(recipe.module for recipe in RECIPES.values()),
+        *(f"transformers.models.{name}.modeling_{name}" for name in ("gpt_neox", "gpt2", "vit")),
+        "transformers.models.auto.tokenization_auto",
+        "transformers.models.auto.modeling_auto",
+        "torch.distributed.fsdp",
+        "torch._dynamo",
+        "matplotlib.figure",
+        "pytest",
+    ]
+)
+
+
+def fixture(*parts):
+    path = FIXTURES.joinpath(*parts)
+    if not path.exists():
+        pytest.skip(f"{'/'.join(parts)} is not in $NANORECIPES_FIXTURES")
+    return path
+
+
+def _rank_main(module, argv, environment, log, store, patch):
+    os.setsid()  # as under torchrun; lets a test signal a rank together with its loader's workers
+    output = os.open(log, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+    os.dup2(output, 1)
+    os.dup2(output, 2)
+    os.environ.update(environment)
+    multiprocessing.set_start_method("fork", force=True)
+    torch.set_num_threads(1)
+    join = torch.distributed.init_process_group  # meet in a file, so that nothing listens on the network
+    torch.distributed.init_process_group = lambda backend, _, *args: join(backend, f"file://{store}", *args)
+    sys.argv = [module, *argv]
+    try:
+        if patch:
+            patch()
+        importlib.import_module(module).main(argv)
+    except Exception:
+        traceback.print_exc()
+        raise SystemExit(70) from None
+
+
+class Job:
+    """A running command. `patch` is called in every rank first; `environment(rank)` stands in for the launcher."""
+
+    def __init__(self, module, *argv, ranks=1, patch=None, environment=None):
+        self.scratch = tempfile.TemporaryDirectory()
+        self.log, store = Path(self.scratch.name, "log"), Path(self.scratch.name, "store")
+        self.log.touch()
+        self.ranks = []
+        for rank in range(ranks):
+            torchrun = {"RANK": rank, "WORLD_SIZE": ranks, "LOCAL_RANK": rank, "MASTER_ADDR": "127.0.0.1"}
+            variables = environment(rank) if environment else torchrun if ranks > 1 else {}
+            variables = {key: str(value) for key, value in variables.items()}
+            self.ranks.append(
+                FORKS.Process(target=_rank_main, args=(module, list(map(str, argv)), variables, self.log, store, patch))
+            )
+            self.ranks[-1].start()
+
+    @property
+    def output(self):
+        return self.log.read_text()
+
+    @property
+    def codes(self):
+        return [rank.exitcode for rank in self.ranks]
+
+    def wait_for(self, text, timeout=300):
+        deadline = time.monotonic() + timeout
+        while text not in self.output:
+            assert None in self.codes and time.monotonic() < deadline, self.output
+            time.sleep(0.01)
+
+    def kill(self, number=9):
+        for rank in self.ranks:
+            if rank.is_alive():
+                os.killpg(rank.pid, number)
+
+    def wait(self, timeout=600):
+        deadline = time.monotonic() + timeout
+        for rank in self.ranks:
+            rank.join(max(0, deadline - time.monotonic()))
+        hung = None in self.codes
+        self.kill()
+        assert not hung, f"still running after {timeout} s:\n{self.output}"
+        return self
+
+    def succeeds(self):
+        assert set(self.wait().codes) == {0}, self.output
+        return self
+
+    def refuses(self, *words):
+        """Every rank ends with an error of at most two lines that has these words, and no traceback."""
+        assert set(self.wait().codes) == {1} and "Traceback" not in self.output, self.output
+        message = self.output[self.output.rindex("error: ") :]
+        assert len(message.strip().splitlines()) <= 2, message
+        assert all(word in message for word in words), message
+        return self
+
+
+def demo(recipe, out_dir, flags="", **options):
+    """A few updates of a recipe's demo."""
+    base = "--preset demo --device cpu --steps 6 --log_every 1 --save_every 2 --eval_every 3 --keep_checkpoints 2"
+    extra = flags.split() if isinstance(flags, str) else flags
+    return Job(recipe.module, *f"{base} {recipe.flags}".split(), "--out_dir", out_dir, *extra, **options)
+
+
+def rows(out_dir):
+    return [json.loads(line) for line in Path(out_dir, "metrics.jsonl").read_text().splitlines()]
+
+
+def column(out_dir, key="loss"):
+    return [row[key] for row in rows(out_dir)]
+
+
+def evaluation(out_dir):
+    return json.loads(Path(out_dir, "eval.json").read_text())
+
+
+def saved_steps(out_dir):
+    return sorted(int(folder[-8:]) for folder in checkpoints.committed(str(out_dir)))
+
+
+def tensors(out_dir, group="model"):
+    return dict(checkpoints.read(checkpoints.committed(str(out_dir))[0], group))
+
+
+def assert_identical(run, reference):
+    """The same rows, timings aside, and the same weights and optimizer state, bit for bit."""
+    timings = ("step_time", "data_time", "samples_per_s")
+    ours, theirs = ([{k: v for k, v in row.items() if k not in timings} for row in rows(r)] for r in (run, reference))
+    assert ours == theirs
+    for group in ("model", "optimizer"):
+        torch.testing.assert_close(tensors(run, group), tensors(reference, group), rtol=0, atol=0)
+
+
+def _before_update(action):
+    import common
+
+    update = common.update
+
+    def patched(optimizer, progress, *args, **kwargs):
+        action(progress.step + 1, optimizer)
+        return update(optimizer, progress, *args, **kwargs)
+
+    common.update = patched
+
+
+def before_update(action, *args):
+    """A `patch` that calls action(*args, number of the update, optimizer) once the gradients are there."""
+    return functools.partial(_before_update, functools.partial(action, *args))
