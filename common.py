@@ -174,7 +174,7 @@ def parse_flags(
     return flags
 
 
-def stored_config(config: type, path: str | None) -> dict[str, Any]:
+def _stored_config(config: type, path: str | None) -> dict[str, Any]:
     """The config of the newest checkpoint in a run's folder, less PER_START; empty if there is none."""
     known = {field.name for field in dataclasses.fields(config)} - set(PER_START)
     for folder in checkpoints.committed(path) if path else []:
@@ -184,6 +184,36 @@ def stored_config(config: type, path: str | None) -> dict[str, Any]:
             stored = json.loads(json.dumps(meta["config"]).replace(then, now))  # a demo's files live in the cache
             return {name: value for name, value in stored.items() if name in known}
     return {}
+
+
+def resolve_config(
+    config: type[T],
+    presets: Mapping[str, Mapping[str, Any]],
+    given: Mapping[str, Any],
+    name: str,
+    inputs: Sequence[str],
+    model: Sequence[str],
+) -> T:
+    """Defaults < preset < `given`, with what a checkpoint stored in between.
+
+    Training takes only the `model` flags from a checkpoint, and below the preset. The other modes take all, as does a
+    command that names nothing but its folder. One that names no checkpoint and none of `inputs` is the demo.
+    """
+    sources = ("init", "resume_from_checkpoint")
+    preset, out_dir = given.get("preset", ""), given.get("out_dir", "")
+    bare = not any(given.get(flag) for flag in ("preset", "config", *sources, *inputs))
+    if bare and not _stored_config(config, out_dir):
+        say("no preset, config, data or checkpoint was named: running --preset demo")
+        preset, bare = "demo", False
+    out_dir = out_dir or f"runs/{name}-{preset or 'custom'}"
+    paths = [out_dir, *(given.get(flag) for flag in reversed(sources))]
+    stored: dict[str, Any] = next(filter(None, (_stored_config(config, path) for path in paths)), {})
+    defaults = {"preset": preset, **presets[preset]} if preset else {}
+    if bare or given.get("mode", "train") != "train":
+        settings = {**defaults, **stored}
+    else:
+        settings = {**{flag: stored[flag] for flag in model if flag in stored}, **defaults}
+    return config(**{**settings, **given, "out_dir": out_dir})
 
 
 def require_at_least(cfg: Any, least: float, *names: str) -> None:
@@ -543,6 +573,7 @@ class Progress:
     since_overflow: int = 0
     failures: int = 0  # non-finite updates in a row
     stopping: bool = False  # a rank has asked to stop
+    best: float | None = None  # the best validation score so far, in a recipe that keeps its best weights
 
     def loss_scale(self, precision: str) -> float:
         return self.fp16_scale if precision == "fp16" else 1.0
@@ -635,10 +666,10 @@ def is_due(step: int, every: int | None, steps: int) -> bool:
 # Checkpoints
 
 
-def fingerprint(module: nn.Module) -> str:
+def fingerprint(weights: Iterable[Tensor]) -> str:
     """A short hash of frozen weights, which checkpoints leave out. Reads a sample of each tensor; ignores names."""
     digests = []
-    for p in module.parameters():
+    for p in weights:
         sample = p.detach().flatten()[:: max(1, p.numel() // 256)].float().cpu().numpy()
         digests.append(hashlib.sha256(sample.tobytes()).digest())
     return "weights " + hashlib.sha256(b"".join(sorted(digests))).hexdigest()[:12]
@@ -646,16 +677,16 @@ def fingerprint(module: nn.Module) -> str:
 
 def load_weights(
     model: nn.Module, weights: Mapping[str, Tensor], required: Iterable[str], source: str, partial: bool = False
-) -> list[str]:
-    """Copy weights into a model that is not yet sharded, and return the names that were loaded.
+) -> set[str]:
+    """Copy weights into a model that is not yet sharded. Returns the frozen ones that changed: checkpoints need them.
 
     Missing (of `required`), unknown and mis-shaped tensors are an error, or with `partial` are listed and left out.
     """
     own = model.state_dict()
     misshaped = {name for name in weights if name in own and weights[name].shape != own[name].shape}
     problems = {
-        "missing": [name for name in required if name not in weights],
-        "unexpected": [name for name in weights if name not in own],
+        "missing": sorted(set(required) - set(weights)),
+        "unexpected": sorted(set(weights) - set(own)),
         "mis-shaped": [f"{n} is {list(weights[n].shape)}, not {list(own[n].shape)}" for n in sorted(misshaped)],
     }
     report = "; ".join(f"{kind}: {some(names, 999 if partial else 3)}" for kind, names in problems.items() if names)
@@ -666,8 +697,10 @@ def load_weights(
     if report:
         say(f"not loaded from {source} ({report})")
     fitting = {name: tensor for name, tensor in weights.items() if name in own and name not in misshaped}
+    frozen = [name for name, p in model.named_parameters() if not p.requires_grad and name in fitting]
+    changed = {name for name in frozen if not torch.equal(own[name], fitting[name].to(own[name].dtype))}
     model.load_state_dict(fitting, strict=False)
-    return list(fitting)
+    return changed
 
 
 def find_checkpoint(path: str) -> tuple[str, dict[str, Any]] | None:
@@ -704,15 +737,18 @@ def save_checkpoint(
     cfg: Any,
     model: nn.Module,
     names: Iterable[str],
-    optimizer: torch.optim.Optimizer,
+    optimizer: torch.optim.Optimizer | None,
     progress: Progress,
     identity: Mapping[str, Any],
 ) -> str:
-    """Save the model's tensors `names` and the optimizer, then prune. Every rank calls this; rank 0 writes."""
-    folder, state = checkpoints.folder_for(cfg.out_dir, progress.step), model.state_dict()
-    moments = [
-        (f"{n}/{k}", v) for n, p in model.named_parameters() for k, v in sorted(optimizer.state.get(p, {}).items())
-    ]
+    """Save the model's tensors `names` and the optimizer, then prune. Every rank calls this; rank 0 writes.
+
+    Without an optimizer, these are the best weights so far, and they replace those in <out_dir>/best.
+    """
+    run, keep = (cfg.out_dir, cfg.keep_checkpoints) if optimizer else (files.join(cfg.out_dir, "best"), 1)
+    folder, state = checkpoints.folder_for(run, progress.step), model.state_dict()
+    fields = optimizer.state if optimizer else {}
+    moments = [(f"{n}/{k}", v) for n, p in model.named_parameters() for k, v in sorted(fields.get(p, {}).items())]
 
     def whole(tensors: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Tensor]]:
         for name, tensor in tensors:  # one at a time: for a sharded tensor this is a collective
@@ -731,7 +767,7 @@ def save_checkpoint(
         if rank() == 0:
             checkpoints.write(folder, groups, meta)
             if not progress.failures:  # while updates fail, the older checkpoints may be the only good ones
-                checkpoints.prune(cfg.out_dir, progress.step, cfg.keep_checkpoints)
+                checkpoints.prune(run, progress.step, keep)
     except UserError as error:
         problem = str(error)
         with suppress(UserError, OSError):
@@ -761,6 +797,17 @@ def load_optimizer(optimizer: torch.optim.Optimizer, model: nn.Module, state: It
         optimizer.state[p][field] = value.clone()
 
 
+def restore(path: str, meta: dict[str, Any] | None, model: nn.Module, optimizer: torch.optim.Optimizer) -> Progress:
+    """The optimizer's state and the place in the run, if `meta` is that of a checkpoint to resume. Says which."""
+    if meta is None:
+        if path:
+            say(f"weights: {path}")
+        return Progress()
+    load_optimizer(optimizer, model, checkpoints.read(path, "optimizer"))
+    say(f"resuming from {path} after update {meta['step']}")
+    return Progress(**meta["progress"])
+
+
 # ---------------------------------------------------------------------------------------------------------------------
 # Logging
 
@@ -787,7 +834,9 @@ class Log:
     `old_names` gives the original's keys for a row; wandb and TensorBoard get them too.
     """
 
-    def __init__(self, cfg: Any, progress: Progress, old_names: Callable[[dict[str, Any]], dict[str, Any]]) -> None:
+    def __init__(
+        self, cfg: Any, progress: Progress, old_names: Callable[[dict[str, Any]], dict[str, Any]] = dict
+    ) -> None:
         from tqdm import tqdm
 
         self.cfg, self.progress, self.old_names = cfg, progress, old_names
@@ -818,7 +867,7 @@ class Log:
         yield
         self.seconds[meter] += time.perf_counter() - start
 
-    def check_data(self, tallies: Sequence[Tally]) -> None:
+    def check_data(self, tallies: Sequence[Tally], max_corrupt_rate: float = 1.0) -> None:
         """Name the first few corrupt samples, warn once about cut rows, and stop if too much is corrupt."""
         for note in (note for tally in tallies for note in tally.notes):
             if len(self.named) < 5 and note not in self.named:
@@ -826,8 +875,9 @@ class Log:
                 self.bar.write(f"warning: replaced a corrupt sample ({note})")
         if self.progress.counts["cut_rows"] and not self.warned_of_cuts:
             self.warned_of_cuts = True
-            say("warning: rows longer than the token limit are cut; metrics.jsonl counts them as cut_rows")
-        check_corruption(self.progress.counts, self.cfg.max_corrupt_rate)
+            example = "".join([f", such as {name}" for name in gather([t.cut for t in tallies if t.cut])][:1])
+            say(f"warning: rows longer than the token limit are cut{example}; metrics.jsonl counts them as cut_rows")
+        check_corruption(self.progress.counts, max_corrupt_rate)
 
     def step(self, row: Mapping[str, float], validation: Mapping[str, float]) -> None:
         """Call after every update. A row is written when one is due, and whenever there is a validation."""

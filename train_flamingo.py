@@ -31,18 +31,20 @@ if TYPE_CHECKING or not __package__:  # a plain file in a clone
     import common
     from data import annotations as layouts
     from data import batches, checkpoints, fewshot, files, images, openflamingo, shapes, text, weights
-    from data.batches import Batch, Runs
+    from data.batches import Batch
     from data.errors import UserError, blame, exit_on_user_error
     from data.order import generator
+    from data.packing import Runs
     from data.sequences import IMAGE, DocumentRules, Vocabulary
     from data.streams import BatchBuilder, Reader, Stream
 else:  # installed as nanorecipes
     from . import common
     from .data import annotations as layouts
     from .data import batches, checkpoints, fewshot, files, images, openflamingo, shapes, text, weights
-    from .data.batches import Batch, Runs
+    from .data.batches import Batch
     from .data.errors import UserError, blame, exit_on_user_error
     from .data.order import generator
+    from .data.packing import Runs
     from .data.sequences import IMAGE, DocumentRules, Vocabulary
     from .data.streams import BatchBuilder, Reader, Stream
 
@@ -226,22 +228,22 @@ PRESETS: dict[str, dict[str, Any]] = {
     ),
     "small": dict(
         vision_encoder_path="facebook/dinov2-small",
-        lm_path="distilbert/distilgpt2",
+        lm_path="EleutherAI/pythia-70m",
         cross_attn_every_n_layers=2,
-        perceiver_depth=2,
-        perceiver_latents=32,
+        perceiver_depth=1,
+        perceiver_latents=16,
         caption_prompt="",
         text_shots=0,
-        steps=300,
+        steps=360,
         batch_size_laion=16,
         batch_size_mmc4=2,
         batch_size_pile=2,
-        lr=1e-3,
+        lr=7e-4,  # much higher, and the model learns to ignore its images
         lr_scheduler="cosine",
         warmup_steps=20,
         log_every=10,
-        eval_every=50,
-        save_every=50,
+        eval_every=120,
+        save_every=120,
         keep_checkpoints=2,
     ),
     # The MPT models come with their own code, written for transformers 4: see docs/flamingo.md.
@@ -271,26 +273,12 @@ def parse_config(argv: Sequence[str] | None = None) -> Config:
         given["parallel"] = "hybrid"
     if given.keys() & {"num_epochs", "train_num_samples_laion", "train_num_samples_mmc4"}:
         given.setdefault("steps", None)  # epochs win over a preset's steps
+    if given.get("run_name"):
+        given.setdefault("out_dir", given["run_name"])
 
-    out_dir = given.get("out_dir") or given.get("run_name", "")
-    named = ["preset", "config", "init", "resume_from_checkpoint", *(f"{s}_shards" for s in STREAMS), *HELD_OUT]
-    bare = not any(given.get(name) for name in named)
-    if bare and not common.stored_config(Config, out_dir):
-        common.say("no preset, config, data or checkpoint was named: running --preset demo")
-        given["preset"], bare = "demo", False
-    out_dir = out_dir or f"runs/flamingo-{given.get('arch', Config.arch)}-{given.get('preset') or 'custom'}"
-
-    preset = PRESETS.get(given.get("preset", ""), {})
-    sources = (
-        common.stored_config(Config, path) for path in (out_dir, given.get("resume_from_checkpoint"), given.get("init"))
-    )
-    stored = next(filter(None, sources), {})
-    if bare or given.get("mode", "train") != "train":
-        settings = {**preset, **stored, **given}
-    else:
-        inherited = {name: stored[name] for name in [*FROZEN_PARTS, *MODEL_FLAGS, "train_head_rows"] if name in stored}
-        settings = {**inherited, **preset, **given}
-    cfg = Config(**{**settings, "out_dir": out_dir})
+    inputs = [*(f"{name}_shards" for name in STREAMS), *HELD_OUT]
+    name, model = f"flamingo-{given.get('arch', Config.arch)}", [*FROZEN_PARTS, *MODEL_FLAGS, "train_head_rows"]
+    cfg = common.resolve_config(Config, PRESETS, given, name, inputs, model)
     check_config(cfg)
     return cfg
 
@@ -639,6 +627,8 @@ class Flamingo(nn.Module):
 # ---------------------------------------------------------------------------------------------------------------------
 # Loss
 
+LOGITS_AT_ONCE = 8_000_000  # on a CPU; a GPU takes sixteen times as many
+
 
 class HeadLoss(torch.autograd.Function):
     """Each target's cross-entropy under a frozen head, two of whose columns are replaced by `added_logits`.
@@ -657,7 +647,7 @@ class HeadLoss(torch.autograd.Function):
             torch.empty_like(added_logits),
         )
         weight = head.weight.to(added_logits.dtype)  # autocast's dtype, cast once
-        size = max(1, (2**27 if h.is_cuda else 2**23 - 64) // len(weight))
+        size = max(1, LOGITS_AT_ONCE * (16 if h.is_cuda else 1) // len(weight))
         for chunk in (slice(start, start + size) for start in range(0, len(h), size)):
             logits = F.linear(h[chunk], weight, head.bias).index_copy_(1, added, added_logits[chunk]).float()
             target = targets[chunk, None]
@@ -821,9 +811,9 @@ def build_model(cfg: Config, start: Start) -> tuple[Flamingo, dict[str, Any]]:
     lm, vocabulary = load_language_model(cfg)
     vision = load_vision_tower(cfg)
     identity = {
-        "lm_path": common.fingerprint(lm),
+        "lm_path": common.fingerprint(lm.parameters()),
         "tokenizer_path": vocabulary.fingerprint(),
-        "vision_encoder_path": common.fingerprint(vision),
+        "vision_encoder_path": common.fingerprint(vision.parameters()),
     }
     fallback = {"cross_attn_every_n_layers": 1, "vocab_size": vocabulary.size, "train_head_rows": True}
     read_off = openflamingo.settings(start.theirs.weights) if start.theirs else {}
@@ -854,9 +844,7 @@ def load_start(model: Flamingo, start: Start, identity: dict[str, Any], partial:
         if start.meta and not partial:
             common.require_same(start.path, start.meta, identity)
         state = dict(checkpoints.read(start.path, "model"))
-    towers = {name: p for name, p in model.named_parameters() if name.startswith(("vision.", "lm.")) and name in state}
-    changed = {name for name, p in towers.items() if not torch.equal(p, state[name].float())}
-    model.changed = changed.intersection(common.load_weights(model, state, required, start.path, partial))
+    model.changed = common.load_weights(model, state, required, start.path, partial)
 
 
 def open_streams(cfg: Config, prefix: str, held_out: bool) -> list[Stream]:
@@ -1144,22 +1132,15 @@ def make_optimizer(model: Flamingo, cfg: Config) -> torch.optim.Optimizer:
 
 def restore(start: Start, model: Flamingo, optimizer: torch.optim.Optimizer, plan: Plan) -> common.Progress:
     """The optimizer's state and the place in the run; the weights are loaded already."""
-    progress = common.Progress()
-    if start.resume and start.meta:
-        common.load_optimizer(optimizer, model, checkpoints.read(start.path, "optimizer"))
-        progress = common.Progress(**start.meta["progress"])
-    elif start.resume and start.theirs:
-        if start.theirs.epoch is None:
-            raise UserError(f"{start.path} holds only weights, so there is nothing to resume; give it to --init")
-        trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
-        common.load_optimizer(optimizer, model, openflamingo.import_optimizer(start.theirs, model.layout, trained))
-        progress.step = (start.theirs.epoch + 1) * plan.epoch
-        progress.positions = {name: progress.step * size for name, size in plan.sizes.items()}
-    if start.path:
-        common.say(
-            f"resuming from {start.path} after update {progress.step}" if start.resume else f"weights: {start.path}"
-        )
-    return progress
+    if not (start.resume and start.theirs):
+        return common.restore(start.path, start.meta if start.resume else None, model, optimizer)
+    if start.theirs.epoch is None:
+        raise UserError(f"{start.path} holds only weights, so there is nothing to resume; give it to --init")
+    trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
+    common.load_optimizer(optimizer, model, openflamingo.import_optimizer(start.theirs, model.layout, trained))
+    step = (start.theirs.epoch + 1) * plan.epoch
+    common.say(f"resuming from {start.path} after update {step}")
+    return common.Progress(step, {name: step * size for name, size in plan.sizes.items()})
 
 
 def accumulate_gradients(
@@ -1191,7 +1172,7 @@ def train(cfg: Config, device: torch.device, stop: common.StopRequest) -> None:
     identity.update({f"{name}_shards": None for name in STREAMS}, **{s.flag: s.shards.fingerprint() for s in streams})
     if start.resume and start.meta:
         common.require_same(start.path, start.meta, identity)
-    build, saved = batch_builder(cfg, model, streams, training=True), [*model.own_weights(), *model.changed]
+    build, saved = batch_builder(cfg, model, streams, training=True), {*model.own_weights(), *model.changed}
 
     parallel = common.parallelize(model, model.blocks(), cfg, device)
     optimizer = make_optimizer(model, cfg)
@@ -1217,7 +1198,7 @@ def train(cfg: Config, device: torch.device, stop: common.StopRequest) -> None:
                     optimizer, progress, terms, tallies, lr=lr, clip=cfg.clip, precision=cfg.precision, stop=stop
                 )
                 progress.positions = plan.advance(progress.positions, step)
-            log.check_data(tallies)
+            log.check_data(tallies, cfg.max_corrupt_rate)
 
             evaluation_due = common.is_due(progress.step, cfg.eval_every, plan.steps) and not progress.stopping
             validation = held_out_loss(model, val_streams, cfg, device) if evaluation_due else {}

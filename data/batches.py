@@ -13,31 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .packing import Runs, join
 from .sequences import IGNORE, Sample
-
-
-def _join(arrays: Sequence[np.ndarray]) -> Tensor:
-    return torch.from_numpy(np.concatenate([np.zeros(0, np.int64), *arrays]))
-
-
-class Runs(NamedTuple):
-    """Consecutive runs of rows. Only attention needs them side by side, padded to the longest."""
-
-    rows: Tensor  # (G, W): the rows of each run, the last one repeated as padding
-    real: Tensor  # where the rows that are no padding stand among the G * W
-
-    @classmethod
-    def of(cls, lengths: Sequence[int], first: int = 0) -> Runs:
-        length = torch.tensor(list(lengths), dtype=torch.int64)[:, None]
-        column = torch.arange(max(lengths, default=0))
-        rows = first + length.cumsum(0) - length + column.minimum(length - 1)
-        return cls(rows, (column < length).flatten().nonzero()[:, 0])
-
-    def pad(self, x: Tensor) -> Tensor:
-        return x.index_select(0, self.rows.flatten()).unflatten(0, self.rows.shape)
-
-    def unpad(self, x: Tensor) -> Tensor:
-        return x.flatten(0, 1).index_select(0, self.real)
 
 
 class Batch(NamedTuple):
@@ -93,21 +70,21 @@ def _lay_out(groups: Sequence[Sequence[Sample]], image_id: int, padding: str) ->
     else:
         shape = (len(samples), int(lengths.max()))
         starts = np.arange(len(samples)) * shape[1] + (shape[1] - lengths if padding == "left" else 0)
-    places = _join([start + np.arange(length) for start, length in zip(starts, lengths)])
+    places = join([start + np.arange(length) for start, length in zip(starts, lengths)])
 
     def spread(values: Tensor) -> Tensor:
         return values.new_zeros(shape[0] * shape[1]).index_copy(0, places, values).view(shape)
 
     # From its <image> on, a token sees that image and no other; before the first, none.
     marks = [np.flatnonzero(sample.ids == image_id) for sample in samples]
-    sees = _join([np.cumsum(sample.ids == image_id) for sample in samples]) > 0
-    labels = _join([sample.labels for sample in samples])
+    sees = join([np.cumsum(sample.ids == image_id) for sample in samples]) > 0
+    labels = join([sample.labels for sample in samples])
     scored = labels != IGNORE
-    stream = _join([np.full(len(sample.ids), i) for i, group in enumerate(groups) for sample in group])
+    stream = join([np.full(len(sample.ids), i) for i, group in enumerate(groups) for sample in group])
     pixels = [image for sample in samples for image in sample.images]
     return Batch(
-        ids=spread(_join([sample.ids for sample in samples])),
-        positions=spread(_join([np.arange(length) for length in lengths])),
+        ids=spread(join([sample.ids for sample in samples])),
+        positions=spread(join([np.arange(length) for length in lengths])),
         mask=spread(torch.ones(len(places), dtype=torch.bool)),
         sequences=sequences,
         images=torch.from_numpy(np.stack(pixels)) if pixels else torch.zeros(0),

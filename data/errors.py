@@ -38,11 +38,11 @@ def some(names: list[str], limit: int = 6) -> str:
 
 @contextmanager
 def blame(flag: str) -> Iterator[None]:
-    """Put the flag's name in front of any UserError raised while its value is being used."""
+    """Put the flag's name in front of any UserError raised while its value is used, unless that names a flag."""
     try:
         yield
     except (UserError, Rejected) as error:
-        raise UserError(f"--{flag}: {error}") from None
+        raise UserError(str(error) if str(error).startswith("--") else f"--{flag}: {error}") from None
 
 
 @contextmanager

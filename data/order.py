@@ -76,6 +76,7 @@ class Tally:
     def __init__(self) -> None:
         self.counts: Counter[str] = Counter()
         self.notes: list[str] = []  # the first few corrupt samples, by name
+        self.cut = ""  # a row that was cut, by name
 
     def reject(self, rejected: Rejected) -> None:
         corrupt = rejected.reason in CORRUPT

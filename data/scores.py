@@ -1,13 +1,27 @@
-"""Scorers for generated text: CIDEr-D (Vedantam et al. 2015) and VQA accuracy (Antol et al. 2015), without Java."""
+"""Scorers for generated text, without Java: BLEU, NIST, ROUGE-L, CIDEr-D, TER and VQA accuracy.
+
+Each takes hypotheses and, for each, a group of references. All but TER and VQA accuracy are defined as in the E2E
+challenge's scorer (tuetschek/e2e-metrics), which follows mteval-v13a and COCO's caption scorer.
+"""
 
 from __future__ import annotations
 
+import itertools
 import math
+import os
 import re
 from collections import Counter
 from collections.abc import Sequence
+from statistics import fmean
+from typing import Any
 
-PTB_TOKEN = re.compile(r"\w+(?=n't\b)|n't\b|'(?:s|re|ve|ll|d|m)\b|\d+(?:[.,]\d+)+|\w+(?:-\w+)*|\.\.\.|--|\S")
+PTB_TOKEN = re.compile(
+    r"""\w+(?=n't\b) | n't\b | '(?:s|re|ve|ll|d|m)\b   # clitics
+    | (?:[a-z]\.){2,} | (?:st|ave|blvd|mt|mr|mrs|dr)\.   # abbreviations keep their stop
+    | (?<!\S)-\d+(?:[.,:]\d+)* | \d+(?:[.,:]\d+)+        # numbers with a sign or with separators
+    | \w+(?:[-/]\w+)* | \.\.\. | -- | \S""",
+    re.VERBOSE,
+)
 PTB_DROPPED = {".", "?", "!", ",", ":", ";", "-", "--", "...", '"', "'", "`", "\u201c", "\u201d", "\u2018"}
 
 
@@ -19,6 +33,117 @@ def ptb_tokens(sentence: str) -> list[str]:
 
 def ngrams(tokens: Sequence[str], n: int) -> Counter[tuple[str, ...]]:
     return Counter(tuple(tokens[i : i + n]) for i in range(len(tokens) - n + 1))
+
+
+def mteval_tokens(sentence: str) -> list[str]:
+    """mteval-v13a: punctuation is split off, except within numbers, hyphens after a letter, and apostrophes."""
+    for entity, mark in [("&quot;", '"'), ("&amp;", "&"), ("&lt;", "<"), ("&gt;", ">")]:
+        sentence = sentence.replace(entity, mark)
+    return re.sub(r"""[!-&(-+/:-@\[-`{-~]|(?<![0-9])[.,]|[.,](?![0-9])|(?<=[0-9])-""", r" \g<0> ", sentence).split()
+
+
+def _hits(guess: list[str], group: list[list[str]], n: int) -> Counter[tuple[str, ...]]:
+    """The n-grams of a hypothesis, each at most as often as one of the references has it."""
+    most: Counter[tuple[str, ...]] = Counter()
+    for truth in group:
+        most |= ngrams(truth, n)
+    return ngrams(guess, n) & most
+
+
+def _tokenized(hypotheses: Sequence[str], references: Sequence[Sequence[str]], lower: bool) -> list[tuple[Any, Any]]:
+    def tokens(sentence: str) -> list[str]:
+        return mteval_tokens(sentence.lower() if lower else sentence)
+
+    return [(tokens(guess), list(map(tokens, group))) for guess, group in zip(hypotheses, references)]
+
+
+def bleu(hypotheses: Sequence[str], references: Sequence[Sequence[str]], style: str = "e2e") -> float:
+    """Corpus BLEU-4 from 0 to 1, unsmoothed. The style "moses" is multi-bleu-detok's, which keeps case."""
+    pairs, logs = _tokenized(hypotheses, references, lower=style == "e2e"), []
+    for n in range(1, 5):
+        hits = sum(sum(_hits(guess, group, n).values()) for guess, group in pairs)
+        counts = [len(guess) - n + 1 for guess, _ in pairs]
+        total = sum(count for count in counts if count > 0 or style == "e2e")  # E2E's scorer adds negative ones too
+        if hits == 0 or total <= 0:
+            return 0.0
+        logs.append(math.log(hits / total))
+    closest = sum(min((abs(len(truth) - len(guess)), len(truth)) for truth in group)[1] for guess, group in pairs)
+    return math.exp(fmean(logs) + min(0.0, 1 - closest / sum(len(guess) for guess, _ in pairs)))
+
+
+def nist(hypotheses: Sequence[str], references: Sequence[Sequence[str]]) -> float:
+    pairs = _tokenized(hypotheses, references, lower=True)
+    seen: Counter[tuple[str, ...]] = Counter()
+    for truth in (truth for _, group in pairs for truth in group):
+        seen[()] += len(truth)
+        for n in range(1, 6):
+            seen.update(ngrams(truth, n))
+    score = 0.0
+    for n in range(1, 6):
+        hits = (hit for guess, group in pairs for hit in _hits(guess, group, n).items())
+        information = sum(count * math.log2(seen[gram[:-1]] / seen[gram]) for gram, count in hits)
+        score += information / max(1, sum(len(guess) - n + 1 for guess, _ in pairs))
+    if not score:
+        return 0.0
+    ratio = sum(len(guess) for guess, _ in pairs) / sum(fmean(map(len, group)) for _, group in pairs)
+    return score * 0.5 ** ((math.log(min(1.0, ratio)) / math.log(1.5)) ** 2)  # halved at two thirds of the length
+
+
+def _common_subsequence(a: Sequence[str], b: Sequence[str]) -> int:
+    row = [0] * (len(b) + 1)
+    for word in a:
+        above, row = row, [0]
+        for j, other in enumerate(b):
+            row.append(above[j] + 1 if word == other else max(row[j], above[j + 1]))
+    return row[-1]
+
+
+def rouge_l(hypotheses: Sequence[str], references: Sequence[Sequence[str]]) -> float:
+    scores = []
+    for guess, group in zip(map(ptb_tokens, hypotheses), references):
+        shared = [(_common_subsequence(guess, truth), len(truth)) for truth in map(ptb_tokens, group)]
+        precision = max(common for common, _ in shared) / max(1, len(guess))
+        recall = max(common / max(1, length) for common, length in shared)
+        scores.append((1 + 1.2**2) * precision * recall / (recall + 1.2**2 * precision) if recall else 0.0)
+    return fmean(scores)
+
+
+def _edit_distance(words: Sequence[str], places: dict[str, int], length: int) -> int:
+    """Levenshtein distance by Myers' bit vectors. `places` has, for each word of the other text, a bit where it is."""
+    rises, falls, distance, last = -1, 0, length, 1 << (length - 1)
+    for word in words:
+        match = places.get(word, 0) | falls
+        same = (((match & rises) + rises) ^ rises) | match
+        up, down = falls | ~(same | rises), rises & same
+        distance += bool(up & last) - bool(down & last)
+        up = (up << 1) | 1
+        rises, falls = (down << 1) | ~(same | up), up & same
+    return distance
+
+
+def _edit_rate(guess: list[str], truth: list[str]) -> float:
+    """Greedily move the phrase that saves the most edits to where the reference has it; each move costs one."""
+    places = {word: sum(1 << j for j, other in enumerate(truth) if other == word) for word in truth}
+    shifts, distance = 0, _edit_distance(guess, places, len(truth))
+    while True:
+        best = 0, guess
+        for i, j in itertools.product(range(len(guess)), range(len(truth))):
+            if i != j and guess[i] == truth[j]:
+                size = len(os.path.commonprefix([guess[i:], truth[j:]]))
+                rest = guess[:i] + guess[i + size :]
+                moved = rest[:j] + guess[i : i + size] + rest[j:]
+                best = max(best, (distance - _edit_distance(moved, places, len(truth)), moved))
+        if best[0] == 0:
+            return (shifts + distance) / len(truth)
+        shifts, distance, guess = shifts + 1, distance - best[0], best[1]
+
+
+def ter(hypotheses: Sequence[str], references: Sequence[Sequence[str]]) -> float:
+    """As WebNLG's scorer has it through pyter: the mean of each hypothesis's lowest rate. Words are split at spaces."""
+    return fmean(
+        min((_edit_rate(guess.split(), truth.split()) for truth in set(group) if truth.split()), default=1.0)
+        for guess, group in zip(hypotheses, references)
+    )
 
 
 def cider(hypotheses: Sequence[str], references: Sequence[Sequence[str]]) -> list[float]:

@@ -136,6 +136,20 @@ def write_world(root: Path) -> None:
         _write_annotations(root, split, scenes[: SPLITS["val"]], pngs)
 
 
+def write_records(root: Path) -> None:
+    """train.txt and valid.txt as E2E's `record||description`. No held-out record occurs in training."""
+    names = [f"{colour} {shape}" for colour in COLOURS for shape in SHAPES]
+    scenes = [(top, bottom) for top in names for bottom in names]
+    order = generator(0).permutation(len(scenes))
+    for split, numbers in [("valid", order[:64]), ("train", order[64:])]:
+        lines = [
+            f"top : {top} | bottom : {bottom}||{description}\n"
+            for top, bottom in (scenes[i] for i in numbers)
+            for description in (f"a {top} is above a {bottom}", f"below a {top} is a {bottom}")
+        ]
+        (root / f"{split}.txt").write_text("".join(lines))
+
+
 def write_tokenizer(folder: Path) -> int:
     """A transformers tokenizer in which this world's words are single tokens and other text falls back to bytes."""
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -156,4 +170,6 @@ def write_tokenizer(folder: Path) -> int:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
-    write_world(parser.parse_args().folder)
+    target = parser.parse_args().folder
+    write_world(target)
+    write_records(target)

@@ -103,14 +103,15 @@ def read_yaml(url: str) -> dict[str, Any]:
     return content or {}
 
 
-def _start_of(url: str) -> str:
+def start_of(url: str) -> str:
+    """The first few thousand characters, less leading white space: enough to tell the format."""
     with _open(url) as file:
         return file.read(4096).lstrip()
 
 
 def read_records(url: str) -> Iterator[tuple[str, dict[str, Any]]]:
     """(where, object) for each entry of a JSON list or JSON Lines file. `where` is for error messages."""
-    start = _start_of(url)
+    start = start_of(url)
     entries: Iterator[tuple[str, Any]]
     if start.startswith(("[", "{\n")):  # a list, or one object spread over lines
         whole = read_json(url)
@@ -134,19 +135,22 @@ def _find(names: Sequence[str], column: Sequence[str]) -> int | None:
     return next((plain.index(_plain(spelling)) for spelling in column if _plain(spelling) in plain), None)
 
 
+def pick(record: dict[str, Any], column: Sequence[str], where: str) -> Any:
+    place = _find(list(record), column)
+    if place is None:
+        raise UserError(f"{where}: no field {' or '.join(column)}; it has {some(list(record))}")
+    return list(record.values())[place]
+
+
+def is_json(url: str) -> bool:
+    return bool(re.match(r'\{\s*["}]|\[\s*[{\]]', start_of(url)))
+
+
 def read_columns(url: str, *columns: Sequence[str]) -> Iterator[tuple[str, list[Any]]]:
     """(where, values) for each row of a CSV, JSON list or JSON Lines file. A column is a list of accepted names."""
-    if not re.match(r"\{|\[\s*[{\]]", _start_of(url)):
-        yield from _read_csv(url, columns)
-        return
-    for where, record in read_records(url):
-        names, values = list(record), []
-        for column in columns:
-            place = _find(names, column)
-            if place is None:
-                raise UserError(f"{where}: no field {' or '.join(column)}; it has {some(names)}")
-            values.append(record[names[place]])
-        yield where, values
+    if is_json(url):
+        return ((where, [pick(record, c, where) for c in columns]) for where, record in read_records(url))
+    return _read_csv(url, columns)
 
 
 def _read_csv(url: str, columns: Sequence[Sequence[str]]) -> Iterator[tuple[str, list[Any]]]:

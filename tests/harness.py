@@ -35,6 +35,14 @@ class Recipe:
 
 
 RECIPES = {
+    "lora": Recipe(
+        "train_lora_gpt2",
+        "--global_batch 12 --eval_samples 6 --eval_len 4 --beam 2 --warmup_steps 1",
+        "--train_batch_size 4",
+        "--lora_alpha 3",
+        "--seq_len 20",
+        "--train_data",
+    ),
     "flamingo": Recipe(
         "train_flamingo",
         "--global_batch 12 --eval_samples 6 --eval_batch_size 2 --max_new_tokens 3 --warmup_steps 1",

@@ -6,7 +6,8 @@ source "$(dirname "$0")/../launch/environment.sh"
 
 install_once tests --editable "${ROOT}[test]"
 # What we compare with, kept apart and without its pins on old libraries.
-install_once peers --no-deps --upgrade --target "$VENV/peers" open-flamingo einops einops-exts
+install_once peers --no-deps --upgrade --target "$VENV/peers" \
+    open-flamingo einops einops-exts peft accelerate psutil sacrebleu portalocker tabulate colorama lxml pyter3
 
 cd "$ROOT"
 exec "$VENV/bin/python" -m pytest --numprocesses 2 --dist loadfile "$@"

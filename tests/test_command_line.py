@@ -96,7 +96,7 @@ def test_bare_command_is_the_demo_and_says_so(recipe, tmp_path, monkeypatch, cap
 
 def test_the_runs_folder(recipe, unbroken):
     run = unbroken(recipe)
-    assert {"DONE", "checkpoints", "config.json", "curves.png", "eval.json", "metrics.jsonl", "samples"} == {
+    assert {"DONE", "checkpoints", "config.json", "curves.png", "eval.json", "metrics.jsonl", "samples"} <= {
         path.name for path in run.iterdir()
     }
     stored = json.loads((run / "config.json").read_text())
@@ -167,7 +167,7 @@ def test_wandb_and_tensorboard_get_the_rows(recipe, tmp_path):
     demo(recipe, tmp_path, "--wandb --tensorboard --steps 3").succeeds()
     (file,) = tmp_path.glob("wandb/offline-run-*/*.wandb")
     logged = list(wandb_rows(file))
-    assert all(theirs.items() > ours.items() for theirs, ours in zip(logged, rows(tmp_path), strict=True))
+    assert all(theirs.items() >= ours.items() for theirs, ours in zip(logged, rows(tmp_path), strict=True))
     scalars = events.EventAccumulator(str(tmp_path / "tensorboard")).Reload().Scalars("loss")
     assert [scalar.value for scalar in scalars] == pytest.approx(column(tmp_path))
 

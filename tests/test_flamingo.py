@@ -507,14 +507,14 @@ def test_shuffled_images_change_the_loss_only_once_the_gates_open(tmp_path):
     assert all(seeing[key] != seeing[f"{key}_shuffled_images"] for key in ("loss", "loss_laion", "loss_mmc4"))
 
 
-@pytest.mark.hub("facebook/dinov2-small", "distilbert/distilgpt2")
+@pytest.mark.hub("facebook/dinov2-small", "EleutherAI/pythia-70m")
 @pytest.mark.golden
 def test_small_preset_on_real_photographs(tmp_path):
     coco, vqa = fixture("data", "coco"), fixture("data", "task_samples", "vqa_coco")
     convert.main(["coco", str(coco / "annotations" / "captions_val2017.json"), str(tmp_path / "shards")])
-    flags = f"""--preset small --steps 2 --batch_size_laion 2 --eval_samples 2 --max_new_tokens 3 --out_dir {tmp_path}/run
-        --laion_shards {tmp_path}/shards --val_laion_shards {tmp_path}/shards --eval_images {coco}
-        --eval_captions {coco}/annotations/captions_val2017.json
+    flags = f"""--preset small --steps 2 --batch_size_laion 2 --eval_samples 2 --max_new_tokens 3
+        --out_dir {tmp_path}/run --laion_shards {tmp_path}/shards --val_laion_shards {tmp_path}/shards
+        --eval_images {coco} --eval_captions {coco}/annotations/captions_val2017.json
         --eval_classes {fixture("data", "imagefolder", "val")}
         --eval_vqa {vqa}/questions_val.json {vqa}/annotations_val.json"""
     Job("train_flamingo", *flags.split()).succeeds()
