@@ -431,7 +431,8 @@ def parallelize(model: nn.Module, blocks: Sequence[nn.Module], cfg: Any, device:
     policy = MixedPrecisionPolicy(DTYPES[cfg.precision], torch.float32)
     for block in blocks:
         fully_shard(block, mesh=mesh, mp_policy=policy, reshard_after_forward=not cfg.zero2)
-    return fully_shard(model, mesh=mesh)  # the root stays in float32, and so do the model's inputs
+    fully_shard(model, mesh=mesh)  # the root stays in float32, and so do the model's inputs
+    return model
 
 
 def _recompute(forward: Callable[..., T], *args: Any, **kwargs: Any) -> T:

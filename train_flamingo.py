@@ -29,8 +29,7 @@ from torch import Tensor, nn
 
 if TYPE_CHECKING or not __package__:  # a plain file in a clone
     import common
-    from data import annotations as layouts
-    from data import batches, checkpoints, fewshot, files, images, openflamingo, shapes, text, weights
+    from data import batches, checkpoints, fewshot, files, images, layouts, openflamingo, shapes, text, weights
     from data.batches import Batch
     from data.errors import UserError, blame, exit_on_user_error
     from data.order import generator
@@ -39,8 +38,7 @@ if TYPE_CHECKING or not __package__:  # a plain file in a clone
     from data.streams import BatchBuilder, Reader, Stream
 else:  # installed as nanorecipes
     from . import common
-    from .data import annotations as layouts
-    from .data import batches, checkpoints, fewshot, files, images, openflamingo, shapes, text, weights
+    from .data import batches, checkpoints, fewshot, files, images, layouts, openflamingo, shapes, text, weights
     from .data.batches import Batch
     from .data.errors import UserError, blame, exit_on_user_error
     from .data.order import generator
@@ -413,8 +411,10 @@ def packed_attention(
     """The language model's self-attention when a batch is one row without padding: (1, H, N, d) -> (1, N, H, d)."""
     outputs = []
     for runs in sequences:  # padding stands after the real tokens, so causality hides it
-        padded = [runs.pad(x[0].transpose(0, 1)).transpose(1, 2) for x in (q, k, v)]  # (B, H, T, d)
-        y = F.scaled_dot_product_attention(*padded, is_causal=True, scale=scaling, enable_gqa=q.shape[1] != k.shape[1])
+        qs, ks, vs = (runs.pad(x[0].transpose(0, 1)).transpose(1, 2) for x in (q, k, v))  # (B, H, T, d)
+        y = F.scaled_dot_product_attention(
+            qs, ks, vs, is_causal=True, scale=scaling, enable_gqa=q.shape[1] != k.shape[1]
+        )
         outputs.append(runs.unpad(y.transpose(1, 2)))
     return torch.cat(outputs)[None], None
 
@@ -920,17 +920,18 @@ def held_out_loss(model: Flamingo, streams: list[Stream], cfg: Config, device: t
             positions = range(count * part // parts, count * (part + 1) // parts)
             requests.append([positions if j == i else range(0) for j in range(len(streams))])
     mine = requests[common.rank() :: common.world_size()]
-    sums, skipped = [torch.zeros(3, len(streams), dtype=torch.float64)], []  # loss, shuffled loss, targets
+    sums = torch.zeros(3, len(streams), dtype=torch.float64)  # loss, shuffled loss, targets
+    skipped: list[str] = []
     build = batch_builder(cfg, model, streams, training=False)
     with common.evaluating(model, cfg, device), common.prefetch(build, mine, cfg.workers, device) as loader:
         for batch, tally in loader:
             latents = model.see(batch.images)
             swapped = latents[batches.others_images(batch.image_counts.tolist())]
-            sums[0] += torch.stack([model(batch, latents), model(batch, swapped), batch.streams.sum(1)]).cpu()
+            sums += torch.stack([model(batch, latents), model(batch, swapped), batch.streams.sum(1)]).cpu()
             skipped += tally.notes[: 5 - len(skipped)]
     for note in common.gather(skipped)[:5]:
         common.say(f"warning: left out a corrupt held-out sample ({note})")
-    loss, shuffled, targets = torch.stack(common.gather(sums)).sum(0)
+    loss, shuffled, targets = torch.stack(common.gather([sums])).sum(0)
     scores = {"loss": loss.sum() / targets.sum(), "loss_shuffled_images": shuffled.sum() / targets.sum()}
     for i, stream in enumerate(streams):
         if not targets[i]:

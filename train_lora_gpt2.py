@@ -373,12 +373,13 @@ class GPT2(nn.Module):
         with torch.device("meta"):
             self.wte = nn.Embedding(config.vocab_size, config.n_embd)
             self.wpe = nn.Embedding(config.n_positions, config.n_embd)
-            self.h: Any = nn.ModuleList(Block(config) for _ in range(config.n_layer))
+            blocks: list[Any] = [Block(config) for _ in range(config.n_layer)]
+            self.h = nn.ModuleList(blocks)
             self.ln_f = nn.LayerNorm(config.n_embd, config.layer_norm_epsilon)
         self.load_state_dict(pretrained, assign=True)
         if cfg.lora_dim:
             self.requires_grad_(False)
-            for block in self.h:
+            for block in blocks:
                 block.attn["c_attn"] = LoRA(block.attn["c_attn"], cfg.lora_dim, cfg.lora_alpha or 0, cfg.lora_dropout)
 
     def trained(self) -> list[str]:

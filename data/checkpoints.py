@@ -8,7 +8,7 @@ from __future__ import annotations
 import hashlib
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import safetensors.torch
@@ -48,7 +48,7 @@ def _digest(meta: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(meta, sort_keys=True).encode()).hexdigest()
 
 
-def write(folder: str, groups: dict[str, Iterable[tuple[str, Tensor]]], meta: dict[str, Any]) -> None:
+def write(folder: str, groups: Mapping[str, Iterable[tuple[str, Tensor]]], meta: dict[str, Any]) -> None:
     """Write each group of named tensors as `<group>-000.safetensors` and on, then commit."""
     remove(folder)
     hashes = {}

@@ -7,6 +7,7 @@ import hashlib
 import itertools
 import json
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -134,7 +135,8 @@ def for_prompts(prompts: Sequence[Sequence[int]]) -> Batch:
     return for_loss([(np.array([*ids, 0]), len(ids)) for ids in prompts], 1 + max(map(len, prompts)), "clm")
 
 
-class BatchBuilder(NamedTuple):
+@dataclass
+class BatchBuilder:
     """What the loader's workers run: positions in a table's order in, a batch out."""
 
     table: Table

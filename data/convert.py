@@ -15,7 +15,7 @@ import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from . import annotations, files, images, text
+from . import files, images, layouts, text
 from .errors import Rejected, UserError, exit_on_user_error
 from .order import subset
 from .shards import SUFFIXES, expand_braces, write_shards
@@ -32,7 +32,7 @@ def skip(skipped: Counter[str], reason: str, detail: str) -> None:
 
 
 def coco_pairs(url: str, folder: str = "") -> list[tuple[str, str]]:
-    items = annotations.read_coco_captions(url, annotations.ImageFinder([folder]) if folder else None)
+    items = layouts.read_coco_captions(url, layouts.ImageFinder([folder]) if folder else None)
     return [(item.image, caption) for item in items for caption in item.answers]
 
 

@@ -11,8 +11,8 @@ from statistics import fmean
 import numpy as np
 
 from . import files, images, pictures, scores, text
-from .annotations import Item
 from .errors import UserError
+from .layouts import Item
 from .order import generator, subset
 from .sequences import Vocabulary
 

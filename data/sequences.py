@@ -52,7 +52,7 @@ class Vocabulary:
     def parse(self, prompt: str) -> list[str | int]:
         """A prompt, where <image> and <|endofchunk|> are meant as tokens."""
         pieces = re.split(f"({re.escape(EOC)}|{re.escape(IMAGE)})", prompt)
-        return [{EOC: self.eoc, IMAGE: self.image}.get(piece, piece) for piece in pieces if piece]
+        return [self.eoc if piece == EOC else self.image if piece == IMAGE else piece for piece in pieces if piece]
 
     def decode(self, ids: Sequence[int]) -> str:
         return self.tokenizer.decode(list(ids), skip_special_tokens=True)

@@ -74,7 +74,7 @@ class Scene(NamedTuple):
 
 
 _ARM = [(0.35, 0.0), (0.65, 0.0), (0.65, 0.35), (1.0, 0.35), (1.0, 0.65), (0.65, 0.65)]
-OUTLINES = {  # in the unit square
+OUTLINES: dict[str, list[tuple[float, float]]] = {  # in the unit square
     "circle": [(0.5 + math.cos(i * math.pi / 16) / 2, 0.5 + math.sin(i * math.pi / 16) / 2) for i in range(32)],
     "square": [(0, 0), (1, 0), (1, 1), (0, 1)],
     "triangle": [(0.5, 0), (1, 1), (0, 1)],

@@ -85,9 +85,9 @@ class _Bounded(io.BufferedReader):
 def _scan(file: IO[bytes]) -> list[list[int]]:
     """The byte range of each sample. Only headers are read."""
     ranges: list[list[int]] = []
-    key, extensions = None, set()
+    key, extensions = "", {""}
     with suppress(tarfile.TarError, ValueError):
-        reader = _Bounded(file)  # type: ignore[type-var]
+        reader = _Bounded(file)  # type: ignore[arg-type]
         tar = tarfile.open(fileobj=reader, mode="r:")  # noqa: SIM115 (the caller closes the file)
         for member in tar:
             name = _split_name(member)

@@ -5,7 +5,7 @@ import pytest
 from harness import fixture
 from PIL import Image
 
-from data import annotations, convert, images
+from data import convert, images, layouts
 from data.shards import Shards
 
 PNGS = [images.encode(Image.new("RGB", (2, 2), (i, 0, 0))) for i in range(3)]
@@ -72,7 +72,7 @@ def test_real_coco_and_vqa_files(tmp_path):
     expected = [" ".join(row["caption"].split()) for row in json.loads(file.read_text())["annotations"]]
     assert sorted(sample["txt"].decode() for sample in converted(tmp_path, "coco", file)) == sorted(expected)
     folder = fixture("data", "task_samples", "vqav2")
-    items = annotations.read_vqa(str(folder / "questions.json"), str(folder / "annotations.json"))
+    items = layouts.read_vqa(str(folder / "questions.json"), str(folder / "annotations.json"))
     assert items and all(len(item.answers) == 10 and item.image.endswith(f"{item.id // 1000}.jpg") for item in items)
 
 
@@ -101,4 +101,4 @@ def test_text_and_a_failure_half_way(tmp_path):
 )
 def test_class_names(tmp_path, content):
     (tmp_path / "names").write_text(content, encoding="utf-8-sig")
-    assert annotations.read_class_names(str(tmp_path / "names")) == {"n01": "tench", "n02": "golf ball"}
+    assert layouts.read_class_names(str(tmp_path / "names")) == {"n01": "tench", "n02": "golf ball"}

@@ -5,7 +5,7 @@ import pytest
 from harness import fixture
 
 from data import fewshot, scores
-from data.annotations import Item
+from data.layouts import Item
 
 
 @pytest.mark.golden

@@ -103,7 +103,7 @@ def read_class_names(url: str) -> dict[str, str]:
     content = text.read_text(url)
     if content.lstrip().startswith("{"):
         names = text.read_json(url)
-        return dict(v if isinstance(v, list) and len(v) == 2 else (k, str(v)) for k, v in names.items())
+        return dict((v[0], v[1]) if isinstance(v, list) and len(v) == 2 else (k, str(v)) for k, v in names.items())
     pairs = (re.split(r"[\s,;]+", line.strip(), maxsplit=1) for line in content.splitlines() if line.strip())
     return {pair[0]: pair[-1].split(",")[0].strip() for pair in pairs}
 
