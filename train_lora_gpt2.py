@@ -103,6 +103,7 @@ class Config:
     # Evaluation and sampling
     valid_batch_size: int = 4  # rows in a forward pass
     eval_samples: int = 0  # at most this many rows for the loss, and contexts for the scores; 0 for all
+    loss_samples: int | None = None  # another limit for the loss alone, which is taken more often
     generate: bool = False  # after training, or in --mode eval: generate for each context and score the texts
     prompt: str = ""  # --mode sample: a context; default: the first of --valid_data
     batch_size: int = 10  # contexts searched at once
@@ -225,6 +226,8 @@ PRESETS: dict[str, dict[str, Any]] = {
         clip=1.0,
         beam=5,
         valid_batch_size=16,
+        loss_samples=128,
+        eval_every=100,
         log_every=10,
         save_every=100,
         keep_checkpoints=2,
@@ -265,7 +268,8 @@ def parse_config(argv: Sequence[str] | None = None) -> Config:
 
 def check_config(cfg: Config) -> None:
     amounts = """lora_dim lora_dropout workers label_smooth lr warmup_steps weight_decay adam_beta1 adam_beta2 clip
-        eval_samples min_length no_repeat_ngram_size log_every eval_every save_every keep_checkpoints""".split()
+        eval_samples loss_samples min_length no_repeat_ngram_size log_every eval_every save_every
+        keep_checkpoints""".split()
     counts = """seq_len steps num_epochs schedule_steps global_batch train_batch_size gradient_accumulation_steps
         valid_batch_size batch_size beam eval_len ref_num""".split()
     common.require_at_least(cfg, 0, *amounts)
@@ -692,7 +696,8 @@ def held_out_loss(model: GPT2, held_out: BatchBuilder | None, cfg: Config, devic
     """The loss per completion token, without smoothing; each row counts once."""
     if held_out is None:
         return {}
-    positions = range(held_out.table.count)[: cfg.eval_samples or None][common.rank() :: common.world_size()]
+    limit = cfg.eval_samples if cfg.loss_samples is None else cfg.loss_samples
+    positions = range(held_out.table.count)[: limit or None][common.rank() :: common.world_size()]
     requests = [positions[i : i + cfg.valid_batch_size] for i in range(0, len(positions), cfg.valid_batch_size)]
     sums = np.zeros(3)
     with common.evaluating(model, cfg, device), common.prefetch(held_out, requests, cfg.workers, device) as loader:

@@ -103,8 +103,8 @@ def compare(title, sides, device, rounds, tolerance=1e-4):
             else f"{line}; {ours} is {median(ratios):.2f}x as fast ({ratios[0]:.2f} to {ratios[-1]:.2f})"
         )
     flops, rate = ask(ours, "flops", rounds), median(rates)
-    share = flops / median(timing[ours][1] for timing in timings) / rate
-    print(f"  {ours}: {flops / 1e9:.0f} GFLOP a round, at {share:.0%} of the matmul rate, {rate / 1e9:.0f} GFLOP/s")
+    share = flops / timings[-1][ours][1] / rate
+    print(f"  last round: {flops / 1e9:.0f} GFLOP, at {share:.0%} of the matmul rate of {rate / 1e9:.0f} GFLOP/s")
     for pipe, server in zip(pipes.values(), servers):
         pipe.send(None)
         server.join()
