@@ -49,7 +49,8 @@ T = TypeVar("T")
 SWITCH_WORDS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 PRECISION_NAMES = {"amp": "fp16", "amp_fp16": "fp16", "amp_bf16": "bf16", "amp_bfloat16": "bf16"}
 # How one start of a script runs, as opposed to what the run is. Never taken over from a checkpoint.
-PER_START = "mode out_dir config init init_partial device precision parallel zero2 compile wandb tensorboard".split()
+PER_START = """mode out_dir config init init_partial offline device precision parallel zero2 compile wandb
+    tensorboard""".split()
 
 
 @dataclasses.dataclass
@@ -125,41 +126,39 @@ def field_comments(config: type) -> dict[str, str]:
     return dict(re.findall(r"^ +(\w+): .*?  # (.*)$", inspect.getsource(config), re.MULTILINE))
 
 
+def _build_parser(config: type, presets: Iterable[str], old: Mapping[str, OldFlag], about: str | None) -> _Parser:
+    """A parser that only collects words: `_convert` types them, for flags and YAML alike."""
+    parser = _Parser(description=about, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False)
+    parser.usage = "%(prog)s [--flag value ...]"
+    parser.epilog = f"presets: {', '.join(presets)}\nA switch turns off as --flag=false."
+
+    def add(name: str, kind: str, usage: str) -> None:
+        shape = "{" + ",".join(ast.literal_eval(kind[7:])) + "}" if kind.startswith("Literal") else kind.split()[0]
+        options: dict[str, Any] = {"dest": name, "default": argparse.SUPPRESS, "metavar": shape}
+        if shape == "bool":
+            options.update(nargs="?", const="true")
+        elif shape.startswith("list["):
+            options.update(nargs="*", metavar=shape[5:-1])
+        parser.add_argument(f"--{name}", help=usage.replace("%", "%%"), **options)
+        if "_" in name:
+            parser.add_argument(f"--{name.replace('_', '-')}", help=argparse.SUPPRESS, **options)
+
+    kinds, comments = config.__annotations__, field_comments(config)
+    for name, default in vars(config()).items():
+        add(name, kinds[name], comments.get(name, "") + ("" if default in ("", None, []) else f" (default: {default})"))
+    for name, flag in old.items():
+        kind = kinds[flag.field] if flag.field and flag.value is None else flag.kind
+        alias = f"the same as --{flag.field} {flag.value or ''}" if flag.field else "as in the original"
+        add(name, kind, flag.notice or flag.refusal or alias)
+    return parser
+
+
 def parse_flags(
     config: type, presets: Iterable[str], old: Mapping[str, OldFlag], argv: Sequence[str] | None, about: str | None
 ) -> dict[str, Any]:
     """The fields that the user set, in a YAML file or, winning over it, by flags. A field's comment is its help."""
-    kinds = {field.name: str(field.type) for field in dataclasses.fields(config)}
-    comments = field_comments(config)
-    parser = _Parser(description=about, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False)
-    parser.usage = "%(prog)s [--flag value ...]"
-    parser.epilog = f"presets: {', '.join(presets)}\nA switch turns off as --flag=false."
-    defaults = config()
-    for name, flag in {**{name: OldFlag(name) for name in kinds}, **old}.items():
-        kind = kinds[flag.field] if flag.field and flag.value is None else flag.kind
-        if name in kinds:
-            default = getattr(defaults, name)
-            usage = comments.get(name, "") + ("" if default in ("", None, []) else f" (default: {default})")
-        else:
-            usage = (
-                f"the same as --{flag.field} {flag.value or ''}"
-                if flag.field
-                else flag.notice or flag.refusal or "as in the original"
-            )
-        shape = "{" + ",".join(ast.literal_eval(kind[7:])) + "}" if kind.startswith("Literal") else kind.split()[0]
-        options: dict[str, Any] = {
-            "dest": name,
-            "default": argparse.SUPPRESS,
-            "metavar": shape.replace("list[", "").strip("]"),
-        }
-        if kind.startswith("bool"):
-            options.update(nargs="?", const="true")
-        elif kind.startswith("list"):
-            options.update(nargs="*")
-        parser.add_argument(f"--{name}", help=usage.replace("%", "%%"), **options)
-        if "_" in name:
-            parser.add_argument(f"--{name.replace('_', '-')}", help=argparse.SUPPRESS, **options)
-    given, unknown = parser.parse_known_args(argv)
+    kinds = config.__annotations__
+    given, unknown = _build_parser(config, presets, old, about).parse_known_args(argv)
     if unknown:
         word = unknown[0].split("=")[0]
         raise UserError(f"{word} is not a flag; {_suggest(word.lstrip('-'), [*kinds, *old], '--')}")
@@ -174,9 +173,8 @@ def parse_flags(
     return flags
 
 
-def _stored_config(config: type, path: str | None) -> dict[str, Any]:
-    """The config of the newest checkpoint in a run's folder, less PER_START; empty if there is none."""
-    known = {field.name for field in dataclasses.fields(config)} - set(PER_START)
+def _stored_config(path: str | None, known: set[str]) -> dict[str, Any]:
+    """The `known` flags of the newest checkpoint in a run's folder; empty if there is none."""
     for folder in checkpoints.committed(path) if path else []:
         with suppress(checkpoints.Damaged):
             meta = checkpoints.read_meta(folder)
@@ -193,21 +191,26 @@ def resolve_config(
     name: str,
     inputs: Sequence[str],
     model: Sequence[str],
+    per_start: Sequence[str],
 ) -> T:
     """Defaults < preset < `given`, with what a checkpoint stored in between.
 
     Training takes only the `model` flags from a checkpoint, and below the preset. The other modes take all, as does a
     command that names nothing but its folder. One that names no checkpoint and none of `inputs` is the demo.
+    `per_start` adds the recipe's own flags to PER_START.
     """
+    known = set(vars(config())) - {*PER_START, *per_start}
     sources = ("init", "resume_from_checkpoint")
     preset, out_dir = given.get("preset", ""), given.get("out_dir", "")
     bare = not any(given.get(flag) for flag in ("preset", "config", *sources, *inputs))
-    if bare and not _stored_config(config, out_dir):
+    if bare and not _stored_config(out_dir, known):
         say("no preset, config, data or checkpoint was named: running --preset demo")
         preset, bare = "demo", False
     out_dir = out_dir or f"runs/{name}-{preset or 'custom'}"
+    with blame("out_dir"):
+        files.require_writable(out_dir)
     paths = [out_dir, *(given.get(flag) for flag in reversed(sources))]
-    stored: dict[str, Any] = next(filter(None, (_stored_config(config, path) for path in paths)), {})
+    stored: dict[str, Any] = next(filter(None, (_stored_config(path, known) for path in paths)), {})
     defaults = {"preset": preset, **presets[preset]} if preset else {}
     if bare or given.get("mode", "train") != "train":
         settings = {**defaults, **stored}
@@ -254,8 +257,16 @@ def say(message: str) -> None:
     if rank() == 0:
         from tqdm import tqdm
 
-        tqdm.write(message)
+        encoding = sys.stdout.encoding or "utf-8"  # a batch job's locale may be ASCII
+        tqdm.write(message.encode(encoding, "backslashreplace").decode(encoding))
         sys.stdout.flush()
+
+
+def track(items: Iterable[T], label: str, total: int | None = None) -> Iterable[T]:
+    """A passing progress bar for slow work, on rank 0's terminal."""
+    from tqdm import tqdm
+
+    return tqdm(items, label, total, leave=False, delay=2, disable=rank() > 0 or not sys.stderr.isatty())
 
 
 def _pick_device(name: str, index: int) -> torch.device:

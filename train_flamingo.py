@@ -32,7 +32,7 @@ if TYPE_CHECKING or not __package__:  # a plain file in a clone
     from data import batches, checkpoints, fewshot, files, images, layouts, openflamingo, shapes, text, weights
     from data.batches import Batch
     from data.errors import UserError, blame, exit_on_user_error
-    from data.order import generator
+    from data.order import Tally, generator
     from data.packing import Runs
     from data.sequences import IMAGE, DocumentRules, Vocabulary
     from data.streams import BatchBuilder, Reader, Stream
@@ -41,7 +41,7 @@ else:  # installed as nanorecipes
     from .data import batches, checkpoints, fewshot, files, images, layouts, openflamingo, shapes, text, weights
     from .data.batches import Batch
     from .data.errors import UserError, blame, exit_on_user_error
-    from .data.order import generator
+    from .data.order import Tally, generator
     from .data.packing import Runs
     from .data.sequences import IMAGE, DocumentRules, Vocabulary
     from .data.streams import BatchBuilder, Reader, Stream
@@ -263,6 +263,8 @@ MODEL_FLAGS = """arch vision_tokens image_size vocab_size cross_attn_every_n_lay
 TRAINING_FLAGS = """freeze_lm_embeddings train_head_rows seed flip dataset_resampled pile_freq laion_max_tokens
     mmc4_max_tokens pile_max_tokens mmc4_matching mmc4_textsim_threshold mmc4_min_image_bytes mmc4_min_num_images
     mmc4_max_num_images mmc4_drop_single""".split()
+PER_START = """resume_from_checkpoint trust_remote_code save_checkpoints_to_wandb dist_url dist_backend
+    no_set_device_rank""".split()  # never taken over from a checkpoint
 
 
 def parse_config(argv: Sequence[str] | None = None) -> Config:
@@ -276,7 +278,7 @@ def parse_config(argv: Sequence[str] | None = None) -> Config:
 
     inputs = [*(f"{name}_shards" for name in STREAMS), *HELD_OUT]
     name, model = f"flamingo-{given.get('arch', Config.arch)}", [*FROZEN_PARTS, *MODEL_FLAGS, "train_head_rows"]
-    cfg = common.resolve_config(Config, PRESETS, given, name, inputs, model)
+    cfg = common.resolve_config(Config, PRESETS, given, name, inputs, model, PER_START)
     check_config(cfg)
     return cfg
 
@@ -921,15 +923,16 @@ def held_out_loss(model: Flamingo, streams: list[Stream], cfg: Config, device: t
             requests.append([positions if j == i else range(0) for j in range(len(streams))])
     mine = requests[common.rank() :: common.world_size()]
     sums = torch.zeros(3, len(streams), dtype=torch.float64)  # loss, shuffled loss, targets
-    skipped: list[str] = []
+    seen = Tally()
     build = batch_builder(cfg, model, streams, training=False)
     with common.evaluating(model, cfg, device), common.prefetch(build, mine, cfg.workers, device) as loader:
-        for batch, tally in loader:
+        for batch, tally in common.track(loader, "held-out loss", len(mine)):
             latents = model.see(batch.images)
             swapped = latents[batches.others_images(batch.image_counts.tolist())]
             sums += torch.stack([model(batch, latents), model(batch, swapped), batch.streams.sum(1)]).cpu()
-            skipped += tally.notes[: 5 - len(skipped)]
-    for note in common.gather(skipped)[:5]:
+            seen.add(tally)
+    seen = functools.reduce(Tally.add, common.gather([seen]), Tally())
+    for note in seen.notes:
         common.say(f"warning: left out a corrupt held-out sample ({note})")
     loss, shuffled, targets = torch.stack(common.gather([sums])).sum(0)
     scores = {"loss": loss.sum() / targets.sum(), "loss_shuffled_images": shuffled.sum() / targets.sum()}
@@ -939,7 +942,8 @@ def held_out_loss(model: Flamingo, streams: list[Stream], cfg: Config, device: t
         scores[f"loss_{stream.name}"] = loss[i] / targets[i]
         if stream.name != "pile":
             scores[f"loss_{stream.name}_shuffled_images"] = shuffled[i] / targets[i]
-    return {key: float(value) for key, value in scores.items()}
+    irregular = {key: seen.counts[key] for key in Tally.KEYS if key != "samples" and seen.counts[key]}
+    return {**{key: float(value) for key, value in scores.items()}, **irregular}
 
 
 def read_pixels(model: Flamingo, urls: Iterable[str]) -> list[np.ndarray]:
@@ -972,7 +976,7 @@ def answer_task(model: Flamingo, task: fewshot.Task, cfg: Config, device: torch.
         pool = torch.cat([embed(task.pool[i : i + size]) for i in range(0, len(task.pool), size)])
     results: list[tuple[int, str, bool]] = []
     size = 1 if classes else size
-    for first in range(common.rank() * size, len(task.items), common.world_size() * size):
+    for first in common.track(range(common.rank() * size, len(task.items), common.world_size() * size), task.name):
         numbers = range(first, min(first + size, len(task.items)))
         batch, cuts = prompts(numbers)
         if classes:
@@ -988,8 +992,12 @@ def answer_task(model: Flamingo, task: fewshot.Task, cfg: Config, device: torch.
 
 def few_shot_scores(model: Flamingo, tasks: list[fewshot.Task], cfg: Config, device: torch.device) -> dict[str, float]:
     """Scores each task, and leaves its answers and a picture of some in samples/."""
-    scores = {}
+    scores: dict[str, float] = {}
     for task in tasks:
+        corrupt = dict(common.gather(task.unreadable(cfg.shots > 0 or cfg.rices, common.rank(), common.world_size())))
+        if corrupt:
+            common.say(f"warning: left out {len(corrupt)} corrupt {task.name} images, such as {min(corrupt.values())}")
+            task, scores[f"{task.name}_skipped_images"] = task.without(corrupt), len(corrupt)
         with common.evaluating(model, cfg, device):
             _, answers, cuts = zip(*sorted(common.gather(answer_task(model, task, cfg, device))))
         if any(cuts):
@@ -1201,7 +1209,7 @@ def train(cfg: Config, device: torch.device, stop: common.StopRequest) -> None:
                 progress.positions = plan.advance(progress.positions, step)
             log.check_data(tallies, cfg.max_corrupt_rate)
 
-            evaluation_due = common.is_due(progress.step, cfg.eval_every, plan.steps) and not progress.stopping
+            evaluation_due = common.is_due(progress.step, cfg.eval_every, plan.steps)
             validation = held_out_loss(model, val_streams, cfg, device) if evaluation_due else {}
             log.step(row, validation)
             if progress.should_save(cfg.save_every, plan.steps):

@@ -240,6 +240,7 @@ PRESETS: dict[str, dict[str, Any]] = {
 # What a run cannot change. The base model and the data are compared by content, so their files may move.
 MODEL_FLAGS = ["lora_dim", "lora_alpha"]
 TRAINING_FLAGS = ["seed", "seq_len", "obj", "lora_dropout"]
+PER_START = ["sample_file", "output_file", "output_pred_file", "output_ref_file"]  # never taken from a checkpoint
 
 
 def parse_config(argv: Sequence[str] | None = None) -> Config:
@@ -256,7 +257,7 @@ def parse_config(argv: Sequence[str] | None = None) -> Config:
         given.setdefault("out_dir", os.environ["PT_OUTPUT_DIR"])
 
     inputs = ["train_data", "valid_data", "sample_file", *(["model_card"] if "mode" in given else [])]
-    cfg = common.resolve_config(Config, PRESETS, given, "lora-gpt2", inputs, ["model_card", *MODEL_FLAGS])
+    cfg = common.resolve_config(Config, PRESETS, given, "lora-gpt2", inputs, ["model_card", *MODEL_FLAGS], PER_START)
     has_weights = cfg.init or cfg.sample_file or "model_card" in given or checkpoints.committed(cfg.out_dir)
     if cfg.mode != "train" and not has_weights:
         raise UserError(
@@ -701,7 +702,7 @@ def held_out_loss(model: GPT2, held_out: BatchBuilder | None, cfg: Config, devic
     requests = [positions[i : i + cfg.valid_batch_size] for i in range(0, len(positions), cfg.valid_batch_size)]
     sums = np.zeros(3)
     with common.evaluating(model, cfg, device), common.prefetch(held_out, requests, cfg.workers, device) as loader:
-        for batch, tally in loader:
+        for batch, tally in common.track(loader, "held-out loss", len(requests)):
             sums += float(model(batch)), len(batch.targets), tally.counts["cut_rows"]
     loss, targets, cut = np.sum(common.gather([sums]), 0).tolist()
     if not targets:
@@ -711,16 +712,12 @@ def held_out_loss(model: GPT2, held_out: BatchBuilder | None, cfg: Config, devic
 
 def generate_all(model: GPT2, prompts: list[list[int]], cfg: Config, device: torch.device) -> list[list[int]]:
     """Each distinct prompt is searched once; ranks share them."""
-    from tqdm import tqdm
-
     distinct = sorted(set(map(tuple, prompts)), key=lambda ids: (len(ids), ids))
     if max(map(max, distinct)) >= model.config.vocab_size:
         raise UserError(f"a context has the token id {max(map(max, distinct))}, which {cfg.model_card} does not know")
     mine, found = distinct[common.rank() :: common.world_size()], []
     with common.evaluating(model, cfg, device):
-        for i in tqdm(
-            range(0, len(mine), cfg.batch_size), "generating", leave=False, disable=common.rank() > 0 or None
-        ):
+        for i in common.track(range(0, len(mine), cfg.batch_size), "generating"):
             found += beam_search(model, mine[i : i + cfg.batch_size], cfg, device)
     results = dict(common.gather(list(zip(mine, found))))
     return [results[tuple(ids)] for ids in prompts]
@@ -890,7 +887,7 @@ def train(cfg: Config, device: torch.device, stop: common.StopRequest) -> None:
             log.check_data(tallies)
 
             due = common.is_due(progress.step, cfg.eval_every, plan.steps) or progress.step % plan.epoch == 0
-            validation = held_out_loss(model, held_out, cfg, device) if due and not progress.stopping else {}
+            validation = held_out_loss(model, held_out, cfg, device) if due else {}
             log.step({**row, "perplexity": perplexity(row["loss"])}, validation)
             if validation and validation["loss"] < (math.inf if progress.best is None else progress.best):
                 progress.best = validation["loss"]

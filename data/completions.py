@@ -32,7 +32,9 @@ class Encoder:
         from transformers import AutoTokenizer
 
         with blame("model_card"), weights.loading(self.model):
-            tokenizer = AutoTokenizer.from_pretrained(self.model, local_files_only=self.offline)
+            tokenizer = AutoTokenizer.from_pretrained(
+                self.model, local_files_only=self.offline, trust_remote_code=False
+            )
         if len(tokenizer) < 256:
             raise UserError(f"--model_card: {self.model} has no tokenizer files; add them, or give token ids")
         return tokenizer

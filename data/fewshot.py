@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Container, Sequence
+from dataclasses import dataclass, replace
 from statistics import fmean
 
 import numpy as np
 
 from . import files, images, pictures, scores, text
-from .errors import UserError
+from .errors import Rejected, UserError
 from .layouts import Item
 from .order import generator, subset
 from .sequences import Vocabulary
@@ -37,6 +37,22 @@ class Task:
         pool = [training[i] for i in subset(len(training), POOL, seed + 1)]
         chosen = [items[i] for i in subset(len(items), limit)]
         return cls(name, template, chosen, pool, classes, 5 if name == "vqa" else 20)
+
+    def unreadable(self, with_pool: bool, part: int, parts: int) -> list[tuple[str, str]]:
+        """(file, what is wrong with it) for the corrupt images in one share of those that will be shown."""
+        found = []
+        for url in sorted({item.image for item in self.items + (self.pool if with_pool else [])})[part::parts]:
+            try:
+                images.read(url)
+            except Rejected as rejected:
+                found.append((url, str(rejected)))
+        return found
+
+    def without(self, urls: Container[str]) -> Task:
+        items, pool = ([item for item in group if item.image not in urls] for group in (self.items, self.pool))
+        if not items:
+            raise UserError(f"none of the {self.name} task's images can be read")
+        return replace(self, items=items, pool=pool)
 
     def demonstrations(self, number: int, count: int, seed: int, similarity: np.ndarray | None = None) -> list[Item]:
         """For item `number`: random ones or, given its similarity to the pool, the nearest, in rising order."""

@@ -56,6 +56,15 @@ def is_dir(url: str) -> bool:
     return bool(fs.isdir(path))
 
 
+def require_writable(url: str) -> None:
+    """For a local folder, which need not exist yet. A URL is checked only for its scheme."""
+    folder = Path(locate(url)[1])
+    if is_local(url):
+        nearest = next(place for place in (folder, *folder.parents) if os.path.exists(place))
+        if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+            raise UserError(f"cannot write {url}: {nearest} is not a writable folder")
+
+
 def names_in(url: str) -> list[str]:
     """The sorted names in a folder, hidden ones left out; empty if there is no such folder."""
     fs, path = locate(url)

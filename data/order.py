@@ -78,6 +78,11 @@ class Tally:
         self.notes: list[str] = []  # the first few corrupt samples, by name
         self.cut = ""  # a row that was cut, by name
 
+    def add(self, other: Tally) -> Tally:
+        self.counts.update(other.counts)
+        self.notes = (self.notes + other.notes)[:5]
+        return self
+
     def reject(self, rejected: Rejected) -> None:
         corrupt = rejected.reason in CORRUPT
         self.counts[f"{'skipped' if corrupt else 'filtered'}_{rejected.reason}"] += 1

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import unicodedata
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -59,13 +60,14 @@ class Source(NamedTuple):
             for number, line in text.read_lines(self.url):
                 where, fields = f"{self.url}, line {number}", line.strip().split("||")
                 if len(fields) == 2:
-                    yield Pair(where, fields[0], fields[1])
+                    yield Pair(where, fields[0].strip(), fields[1].strip())
                 elif line.strip():
                     raise UserError(f"{where}: expected one || between context and reference, found {len(fields) - 1}")
         else:
             for where, (left, right) in text.read_columns(self.url, context, completion):
                 if not named and re.fullmatch(rf"{E2E_SLOT}(, *{E2E_SLOT})*", left):
-                    left, right = _e2e_context(left), " ".join(E2E_WORD.findall(right)) if self.tokenize_e2e else right
+                    words = E2E_WORD.findall(unicodedata.normalize("NFC", right))  # a loose accent would split its word
+                    left, right = _e2e_context(left), " ".join(words) if self.tokenize_e2e else right
                 yield Pair(where, left, right)
 
 
@@ -94,7 +96,7 @@ def _from_triples(record: dict[str, Any], where: str) -> Iterator[Pair]:
                 f"{t['subject']} : {t['property']} : {t['object']}" for t in entry["modifiedtripleset"]
             )
             for sentence in entry["lexicalisations"]:
-                if sentence["comment"] == "good":
+                if sentence["comment"].strip().lower() == "good":
                     yield Pair(place, context, sentence["lex"], "webnlg", entry["category"] in WEBNLG_SEEN)
     except KeyError as error:
         raise UserError(f"{place}: no field {error}, which WebNLG's or DART's layout has there") from None

@@ -165,7 +165,8 @@ def _read_csv(url: str, columns: Sequence[Sequence[str]]) -> Iterator[tuple[str,
                 yield from _csv_rows(url, lines, delimiter, len(top), len(header), places)
                 return
     wanted = " and ".join("/".join(column) for column in columns)
-    raise UserError(f"{url}: no header row with the columns {wanted}; it starts with {next(filter(None, top), '')!r}")
+    found = f"it starts with {next(filter(None, top))!r}" if any(top) else "it is empty"
+    raise UserError(f"{url}: not JSON, and no header row with the columns {wanted}; {found}")
 
 
 def _csv_rows(

@@ -10,4 +10,4 @@ install_once peers --no-deps --upgrade --target "$VENV/peers" \
     open-flamingo einops einops-exts peft accelerate psutil sacrebleu portalocker tabulate colorama lxml pyter3
 
 cd "$ROOT"
-exec "$VENV/bin/python" -m pytest --numprocesses 2 --dist loadfile "$@"
+exec "$VENV/bin/python" -m pytest --numprocesses 2 --dist worksteal "$@"

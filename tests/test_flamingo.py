@@ -349,6 +349,7 @@ def test_bad_samples_are_replaced_counted_and_named(tmp_path):
     ]
     one, two = (rows(tmp_path / run)[-1] for run in ("one", "two"))
     assert all(one[key] == two[key] > 0 for key in counts) and one["samples"] == 6 * 12
+    assert evaluation(tmp_path / "one")["skipped_bad_image"] == evaluation(tmp_path / "two")["skipped_bad_image"] == 1
     assert "00002.tar, key 000000032" in output and output.count("token limit are cut") == 1
 
 
@@ -447,6 +448,28 @@ def test_few_shot_answers_do_not_depend_on_ranks_or_batches(unbroken, tmp_path):
     for task in ("caption", "vqa", "class"):
         one, two = (json.loads((tmp_path / run / "samples" / f"{task}.json").read_text()) for run in ("one", "two"))
         assert one == two and len(one) == 5
+
+
+def test_corrupt_benchmark_images_are_left_out_and_counted(unbroken, tmp_path):
+    for name in ("circle", "cross"):
+        (tmp_path / "val" / name).mkdir(parents=True)
+        shutil.copy(min((DEMO / "classes" / "val" / name).iterdir()), tmp_path / "val" / name)
+    (tmp_path / "val" / "cross" / "page.jpg").write_text("<html>")
+    flags = ["--mode", "eval", "--init", unbroken(RECIPE), "--out_dir", tmp_path, "--eval_classes", tmp_path / "val"]
+    assert "page.jpg" in Job("train_flamingo", *flags, "--shots", 1, ranks=2).succeeds().output
+    assert evaluation(tmp_path)["class_skipped_images"] == 1 and evaluation(tmp_path)["class_top1_blind"] == 50
+
+
+def test_eval_without_held_out_data_takes_the_named_shards(unbroken, tmp_path):
+    flags = f"--mode eval --init {unbroken(RECIPE)} --out_dir {tmp_path} --laion_shards {DEMO}/shards/captions/val"
+    flags += " --mmc4_shards= --val_laion_shards= --val_mmc4_shards= --eval_captions="
+    assert "evaluating on --laion_shards" in Job("train_flamingo", *flags.split()).succeeds().output
+    assert evaluation(tmp_path)["loss"] == pytest.approx(evaluation(unbroken(RECIPE))["loss_laion"])
+
+
+def test_a_checkpoint_cannot_switch_on_remote_code(tmp_path):
+    demo(tmp_path, "--trust_remote_code --steps 1").succeeds()
+    assert not flamingo.parse_config(["--mode", "sample", "--init", str(tmp_path)]).trust_remote_code
 
 
 def prompts_of(tmp_path, monkeypatch, extra):

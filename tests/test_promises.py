@@ -184,8 +184,7 @@ def test_one_rank_asked_to_stop_stops_all(recipe, unbroken, tmp_path, cause):
     assert "Traceback" not in output and not (tmp_path / "DONE").exists()
     if cause in ("STOP", "SIGTERM"):
         demo(recipe, tmp_path, ranks=2).succeeds()  # a STOP file that was honoured does not stop the next start
-        assert column(tmp_path) == column(unbroken(recipe, "", 2))
-        torch.testing.assert_close(tensors(tmp_path), tensors(unbroken(recipe, "", 2)), rtol=0, atol=0)
+        assert_identical(tmp_path, unbroken(recipe, "", 2))
 
 
 # 4. No lone decisions
