@@ -7,7 +7,6 @@ This file also runs on Python 3.8 with torch 2.0.1, so anything newer is importe
 from __future__ import annotations
 
 import argparse
-import ast
 import ctypes
 import dataclasses
 import difflib
@@ -69,6 +68,10 @@ class _Parser(argparse.ArgumentParser):
         raise UserError(f"{message}; see --help")
 
 
+def _choices(literal: str) -> list[str]:
+    return re.findall(r"'([^']*)'", literal.replace('"', "'"))
+
+
 def _convert(value: Any, kind: str, name: str) -> Any:
     """A flag's or YAML key's value as the field's annotation asks; annotations are read as text, never evaluated."""
     if kind.endswith(" | None"):
@@ -77,7 +80,7 @@ def _convert(value: Any, kind: str, name: str) -> Any:
         return [_convert(v, kind[5:-1], name) for v in (value if isinstance(value, list) else [value])]
     word = "" if value is None else str(value)
     if kind.startswith("Literal["):
-        choices = ast.literal_eval(kind[7:])
+        choices = _choices(kind)
         word = word if word in choices else PRECISION_NAMES.get(word, word)
         if word not in choices:
             raise UserError(f"{name} cannot be {value!r}; choose from {', '.join(choices)}")
@@ -133,7 +136,7 @@ def _build_parser(config: type, presets: Iterable[str], old: Mapping[str, OldFla
     parser.epilog = f"presets: {', '.join(presets)}\nA switch turns off as --flag=false."
 
     def add(name: str, kind: str, usage: str) -> None:
-        shape = "{" + ",".join(ast.literal_eval(kind[7:])) + "}" if kind.startswith("Literal") else kind.split()[0]
+        shape = "{" + ",".join(_choices(kind)) + "}" if kind.startswith("Literal") else kind.split()[0]
         options: dict[str, Any] = {"dest": name, "default": argparse.SUPPRESS, "metavar": shape}
         if shape == "bool":
             options.update(nargs="?", const="true")
