@@ -208,7 +208,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         mmc4_min_image_bytes=0,
         caption_prompt="",
         text_shots=0,
-        steps=400,
+        steps=600,
         global_batch=32,
         batch_size_laion=32,
         batch_size_mmc4=4,
@@ -771,9 +771,8 @@ def write_demo() -> None:
     with files.create_folder(DEMO) as folder, weights.loading("the demo's models"):
         shapes.write_world(folder)
         tokens = shapes.write_tokenizer(folder / "lm")
-        lm = GPTNeoXForCausalLM(GPTNeoXConfig(vocab_size=tokens, num_hidden_layers=2, **sizes))
-        for table in (lm.get_input_embeddings(), lm.get_output_embeddings()):
-            nn.init.normal_(table.weight, std=0.3)  # wide enough for a steady start and confident predictions
+        lm = GPTNeoXForCausalLM(GPTNeoXConfig(vocab_size=tokens, num_hidden_layers=2, initializer_range=0.06, **sizes))
+        nn.init.normal_(lm.get_output_embeddings().weight, std=0.3)  # wide enough for confident predictions
         lm.save_pretrained(folder / "lm")
         vision = ViTModel(ViTConfig(image_size=shapes.SIZE, patch_size=8, num_hidden_layers=1, **sizes))
         nn.init.normal_(vision.embeddings.position_embeddings, std=0.3)  # as loud as the pixels
