@@ -13,7 +13,6 @@ from __future__ import annotations
 import copy
 import functools
 import inspect
-import json
 import math
 import os
 import re
@@ -1015,6 +1014,7 @@ def evaluate(cfg: Config, device: torch.device) -> dict[str, float]:
         common.say(f"no held-out data was given: evaluating on --{' and --'.join(stream.flag for stream in streams)}")
     start = find_start(cfg)
     model = build_model(cfg, start)[0].to(device)
+    common.say(f"weights: {start.path}")
     step = {"step": start.meta["step"]} if start.meta else {}
     scores = {**step, **held_out_loss(model, streams, cfg, device), **few_shot_scores(model, tasks, cfg, device)}
     common.report(cfg.out_dir, scores)
@@ -1188,7 +1188,8 @@ def train(cfg: Config, device: torch.device, stop: common.StopRequest) -> None:
     del start  # it may hold a whole checkpoint
     trained = sum(p.numel() for p in model.parameters() if p.requires_grad)
     common.say(f"training {trained:,} parameters on {common.world_size()} x {device.type} in {cfg.precision}")
-    common.say(f"{plan.steps} updates of {json.dumps(plan.sizes)} samples, in {plan.accumulation} passes a rank")
+    sizes = " + ".join(f"{size} {name}" for name, size in plan.sizes.items())
+    common.say(f"{plan.steps} updates of {sizes} samples; accumulation {plan.accumulation}")
 
     requests, validation = plan.requests(progress.step, progress.positions), {}
     with (

@@ -615,14 +615,10 @@ def find_start(cfg: Config, best: bool) -> Start:
 
 def build_model(cfg: Config, start: Start) -> tuple[GPT2, dict[str, Any]]:
     """The model with its starting weights, on the CPU, and what identifies it. Fills in the flags left open."""
-    with blame("init"):
-        state = (
-            dict(checkpoints.read(start.path, "model"))
-            if start.meta
-            else gpt2.read_original(start.path)
-            if start.path
-            else {}
-        )
+    state: dict[str, Tensor] = {}
+    if start.path:
+        with blame("init"):
+            state = dict(checkpoints.read(start.path, "model")) if start.meta else gpt2.read_original(start.path)
     rank = gpt2.rank_of(state)
     if rank and cfg.lora_alpha is None:
         raise UserError(f"{start.path} does not store its adapter's alpha; give --lora_alpha (32 in the paper's runs)")
@@ -645,10 +641,9 @@ def build_model(cfg: Config, start: Start) -> tuple[GPT2, dict[str, Any]]:
         partial = cfg.init_partial and not start.resume
         if start.meta and (start.resume or (rank and not partial)):  # a fully tuned model may get a new adapter
             common.require_same(start.path, start.meta, identity)
-        # Weights come as an adapter, a whole model, or both. Ours hold of the base only what has changed.
-        required = [name for name in model.trained() if "lora_" in name and (rank or not state)]
-        if not (start.meta and rank) and (not rank or any("lora_" not in name for name in state)):
-            required += list(pretrained)
+        # A file holds an adapter, a whole model, or both. Beside an adapter, ours hold only what --init changed.
+        has_base = not rank or (not start.meta and any("lora_" not in name for name in state))
+        required = [name for name in model.state_dict() if (rank if "lora_" in name else has_base)]
         model.changed = common.load_weights(model, state, required, start.path, partial)
     return model, identity
 
@@ -856,10 +851,8 @@ def train(cfg: Config, device: torch.device, stop: common.StopRequest) -> None:
     identity.update({name: getattr(cfg, name) for name in TRAINING_FLAGS}, train_data=table.fingerprint)
     if start.resume and start.meta:
         common.require_same(start.path, start.meta, identity)
-    build, held_out = (
-        batch_builder(cfg, model, table, True),
-        batch_builder(cfg, model, val_table, False) if val_table else None,
-    )
+    build = batch_builder(cfg, model, table, training=True)
+    held_out = batch_builder(cfg, model, val_table, training=False) if val_table else None
 
     saved = {*model.trained(), *model.changed}
     parallel = common.parallelize(model, list(model.h), cfg, device)
@@ -867,9 +860,7 @@ def train(cfg: Config, device: torch.device, stop: common.StopRequest) -> None:
     progress = common.restore(start.path, start.meta if start.resume else None, model, optimizer)
     trained = sum(p.numel() for p in model.parameters() if p.requires_grad)
     common.say(f"training {trained:,} parameters on {common.world_size()} x {device.type} in {cfg.precision}")
-    common.say(
-        f"{plan.steps} updates of {plan.size} rows ({plan.epoch} an epoch), in {plan.accumulation} passes a rank"
-    )
+    common.say(f"{plan.steps} updates ({plan.epoch} an epoch) of {plan.size} rows; accumulation {plan.accumulation}")
 
     requests, validation = plan.requests(progress.step, progress.positions.setdefault("train", 0)), {}
     with common.Log(cfg, progress) as log, common.prefetch(build, requests, cfg.workers, device) as loader:
@@ -901,9 +892,8 @@ def train(cfg: Config, device: torch.device, stop: common.StopRequest) -> None:
 
     stop.release()
     if validation and (not cfg.best or validation["loss"] == progress.best):
-        common.report(
-            cfg.out_dir, {"step": progress.step, **validation, **generation_scores(model, references, cfg, device)}
-        )
+        scores = generation_scores(model, references, cfg, device)
+        common.report(cfg.out_dir, {"step": progress.step, **validation, **scores})
     elif held_out or references:  # the best weights are earlier ones, or there was no update left to do
         evaluate(cfg, device)
     common.finish(cfg.out_dir, progress.step)
