@@ -92,9 +92,9 @@ def _convert(value: Any, kind: str, name: str) -> Any:
             return float(word)
         if kind == "int" and float(word).is_integer():
             return int(word) if word.isdigit() else int(float(word))
-        if kind == "str" and not isinstance(value, (list, dict)):
+        if kind in ("str", "bool|str") and not isinstance(value, (list, dict)):
             return word
-    wanted = {"bool": "true or false", "int": "a whole number", "float": "a number", "str": "text"}[kind]
+    wanted = {"bool": "true or false", "int": "a whole number", "float": "a number"}.get(kind, "text")
     raise UserError(f"{name} must be {wanted}, not {value!r}")
 
 
@@ -138,7 +138,7 @@ def _build_parser(config: type, presets: Iterable[str], old: Mapping[str, OldFla
     def add(name: str, kind: str, usage: str) -> None:
         shape = "{" + ",".join(_choices(kind)) + "}" if kind.startswith("Literal") else kind.split()[0]
         options: dict[str, Any] = {"dest": name, "default": argparse.SUPPRESS, "metavar": shape}
-        if shape == "bool":
+        if shape in ("bool", "bool|str"):  # the latter: a switch that may be given a value instead
             options.update(nargs="?", const="true")
         elif shape.startswith("list["):
             options.update(nargs="*", metavar=shape[5:-1])
@@ -157,7 +157,12 @@ def _build_parser(config: type, presets: Iterable[str], old: Mapping[str, OldFla
 
 
 def parse_flags(
-    config: type, presets: Iterable[str], old: Mapping[str, OldFlag], argv: Sequence[str] | None, about: str | None
+    config: type,
+    presets: Iterable[str],
+    old: Mapping[str, OldFlag],
+    argv: Sequence[str] | None,
+    about: str | None,
+    read_config: Callable[[str], Mapping[str, Any]] = text.read_yaml,
 ) -> dict[str, Any]:
     """The fields that the user set, in a YAML file or, winning over it, by flags. A field's comment is its help."""
     kinds = config.__annotations__
@@ -168,7 +173,7 @@ def parse_flags(
     flags = _settings(vars(given), kinds, old, "")
     if flags.get("config"):
         with blame("config"):
-            flags = {**_settings(text.read_yaml(flags["config"]), kinds, old, flags["config"]), **flags}
+            flags = {**_settings(read_config(flags["config"]), kinds, old, flags["config"]), **flags}
     if flags.get("preset") and flags["preset"] not in presets:
         raise UserError(f"--preset cannot be {flags['preset']!r}; choose from {', '.join(presets)}")
     if flags.get("device", "").isdigit():
@@ -195,12 +200,13 @@ def resolve_config(
     inputs: Sequence[str],
     model: Sequence[str],
     per_start: Sequence[str],
+    beneath: Callable[[bool], Mapping[str, Any]] = lambda has_checkpoint: {},
 ) -> T:
     """Defaults < preset < `given`, with what a checkpoint stored in between.
 
     Training takes only the `model` flags from a checkpoint, and below the preset. The other modes take all, as does a
     command that names nothing but its folder. One that names no checkpoint and none of `inputs` is the demo.
-    `per_start` adds the recipe's own flags to PER_START.
+    `per_start` adds the recipe's own flags to PER_START. `beneath(has_checkpoint)` replaces some of the defaults.
     """
     known = set(vars(config())) - {*PER_START, *per_start}
     sources = ("init", "resume_from_checkpoint")
@@ -219,7 +225,7 @@ def resolve_config(
         settings = {**defaults, **stored}
     else:
         settings = {**{flag: stored[flag] for flag in model if flag in stored}, **defaults}
-    return config(**{**settings, **given, "out_dir": out_dir})
+    return config(**{**beneath(bool(stored)), **settings, **given, "out_dir": out_dir})
 
 
 def require_at_least(cfg: Any, least: float, *names: str) -> None:
@@ -349,15 +355,15 @@ def gather(items: list[T]) -> list[T]:
 
 def on_rank_0(work: Callable[[], T]) -> T:
     """Do something once. Every rank gets its result, or its UserError."""
-    outcome: list[Any] = []
     try:
-        outcome = [work()] if rank() == 0 else []
+        outcome: list[Any] = [work() if rank() == 0 else None]
     except UserError as error:
         outcome = [error]
-    (result,) = gather(outcome)
-    if isinstance(result, UserError):
-        raise result
-    return result
+    if world_size() > 1:
+        dist.broadcast_object_list(outcome)
+    if isinstance(outcome[0], UserError):
+        raise outcome[0]
+    return outcome[0]
 
 
 class StopRequest:
@@ -511,6 +517,11 @@ def my_share(start: int, count: int, part: int, parts: int) -> range:
     return range(start + count * i // n, start + count * (i + 1) // n)
 
 
+def my_batches(items: Sequence[T], size: int) -> list[Sequence[T]]:
+    """This rank's share of an evaluation. Ranks take the batches in turn, so these are the same at any world size."""
+    return [items[i : i + size] for i in range(rank() * size, len(items), world_size() * size)]
+
+
 class _Builder(torch.utils.data.Dataset):
     def __init__(self, build: Callable[[Any], Any]) -> None:
         self.build = build
@@ -526,7 +537,7 @@ def _unchanged(value: T) -> T:
     return value
 
 
-def _ignore_stop_signals(_: int) -> None:
+def ignore_stop_signals(_: int) -> None:
     for number in STOP_SIGNALS:  # they reach the whole process group, and the loop needs its workers to the end
         signal.signal(number, signal.SIG_IGN)
 
@@ -543,7 +554,7 @@ def prefetch(
         num_workers=workers,
         collate_fn=_unchanged,
         pin_memory=device.type == "cuda",
-        worker_init_fn=_ignore_stop_signals,
+        worker_init_fn=ignore_stop_signals,
         generator=torch.Generator(),  # leave the global one alone
     )
     source: Any = iter(loader)
@@ -615,6 +626,18 @@ def _local(tensor: Any) -> Tensor:
     return tensor.to_local() if hasattr(tensor, "to_local") else tensor
 
 
+def agree(progress: Progress, shares: Tensor, tallies: Sequence[Tally], stop: StopRequest | None) -> list[float]:
+    """Sum `shares` over the ranks. The same reduction brings the sample counts and any wish to stop into `progress`."""
+    on_host = [bool(stop and stop.pending()), *(sum(tally.counts[key] for tally in tallies) for key in Tally.KEYS)]
+    sent = torch.tensor(on_host).float().to(shares.device, non_blocking=shares.is_cuda)
+    totals = sum_over_ranks(torch.cat([shares, sent])).tolist()
+    stops, *counts = totals[len(shares) :]
+    progress.stopping = stops > 0
+    for key, count in zip([*Tally.KEYS, "skipped_updates"], [*counts, 0]):
+        progress.counts[key] = progress.counts.get(key, 0) + int(count)
+    return totals[: len(shares)]
+
+
 def update(
     optimizer: torch.optim.Optimizer,
     progress: Progress,
@@ -636,12 +659,8 @@ def update(
     shards = grads[0].device_mesh.size(-1) if hasattr(grads[0], "device_mesh") else 1
     grads = [grad for grad in map(_local, grads) if grad.numel()]
     squares = torch.stack(torch._foreach_norm(grads)).square().sum() * (shards / world_size())
-    on_host = torch.tensor(
-        [bool(stop and stop.pending()), *(sum(tally.counts[key] for tally in tallies) for key in Tally.KEYS)]
-    ).float()
-    on_device = torch.stack([squares, *(term.detach().float() for term in terms.values())])
-    totals = sum_over_ranks(torch.cat([on_device, on_host.to(squares.device, non_blocking=squares.is_cuda)])).tolist()
-    (total_squares, *losses), (stops, *counts) = totals[: len(on_device)], totals[len(on_device) :]
+    shares = torch.stack([squares, *(term.detach().float() for term in terms.values())])
+    total_squares, *losses = agree(progress, shares, tallies, stop)
 
     scale = progress.loss_scale(precision)
     row = {**dict(zip(terms, losses)), "lr": lr, "grad_norm": math.sqrt(total_squares) / scale}
@@ -661,10 +680,8 @@ def update(
         progress.since_overflow = (progress.since_overflow + 1) % SCALE_GROWTH_INTERVAL if finite else 0
         progress.fp16_scale *= 0.5 if overflow else 2 if finite and progress.since_overflow == 0 else 1
     progress.step += 1
-    progress.stopping = stops > 0
     progress.failures = 0 if finite else progress.failures + (not overflow)
-    for key, count in zip([*Tally.KEYS, "skipped_updates"], [*counts, not finite]):
-        progress.counts[key] = progress.counts.get(key, 0) + int(count)
+    progress.counts["skipped_updates"] += not finite
     if not finite and not overflow:
         say(f"update {progress.step} skipped: loss {row['loss']:.4g}, gradient norm {row['grad_norm']:.4g}")
     if progress.failures >= MAX_FAILURES:
@@ -752,18 +769,20 @@ def save_checkpoint(
     cfg: Any,
     model: nn.Module,
     names: Iterable[str],
-    optimizer: torch.optim.Optimizer | None,
+    optimizer: torch.optim.Optimizer | dict[str, Tensor] | None,
     progress: Progress,
     identity: Mapping[str, Any],
 ) -> str:
     """Save the model's tensors `names` and the optimizer, then prune. Every rank calls this; rank 0 writes.
 
-    Without an optimizer, these are the best weights so far, and they replace those in <out_dir>/best.
+    An optimizer that is not torch's is given as its named tensors. Without any, these are the best weights so far,
+    and they replace those in <out_dir>/best.
     """
     run, keep = (cfg.out_dir, cfg.keep_checkpoints) if optimizer else (files.join(cfg.out_dir, "best"), 1)
     folder, state = checkpoints.folder_for(run, progress.step), model.state_dict()
-    fields = optimizer.state if optimizer else {}
+    fields = getattr(optimizer, "state", {})
     moments = [(f"{n}/{k}", v) for n, p in model.named_parameters() for k, v in sorted(fields.get(p, {}).items())]
+    moments += optimizer.items() if isinstance(optimizer, dict) else []
 
     def whole(tensors: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Tensor]]:
         for name, tensor in tensors:  # one at a time: for a sharded tensor this is a collective

@@ -693,8 +693,8 @@ def held_out_loss(model: GPT2, held_out: BatchBuilder | None, cfg: Config, devic
     if held_out is None:
         return {}
     limit = cfg.eval_samples if cfg.loss_samples is None else cfg.loss_samples
-    positions = range(held_out.table.count)[: limit or None][common.rank() :: common.world_size()]
-    requests = [positions[i : i + cfg.valid_batch_size] for i in range(0, len(positions), cfg.valid_batch_size)]
+    positions = range(held_out.table.count)[: limit or None]
+    requests = common.my_batches(positions, cfg.valid_batch_size)
     sums = np.zeros(3)
     with common.evaluating(model, cfg, device), common.prefetch(held_out, requests, cfg.workers, device) as loader:
         for batch, tally in common.track(loader, "held-out loss", len(requests)):

@@ -1,9 +1,10 @@
-"""Convert captions, documents and text to tar shards.
+"""Convert captions, documents, text and labelled images to tar shards.
 
 python -m data.convert coco    coco/annotations/captions_train2017.json shards/train
 python -m data.convert folder  photos/ shards/photos [--captions photos/metadata.csv]
 python -m data.convert mmc4    docs_shard_0.jsonl shards/mmc4 --images mmc4_images/
 python -m data.convert text    corpus.jsonl shards/text
+python -m data.convert idx     fashion-mnist/train-images-idx3-ubyte.gz shards/fashion/train
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from . import files, images, layouts, text
+from . import files, idx, images, layouts, text
 from .errors import Rejected, UserError, exit_on_user_error
 from .order import subset
 from .shards import SUFFIXES, expand_braces, write_shards
@@ -135,6 +136,8 @@ def convert(args: argparse.Namespace) -> None:
         samples = caption_samples(pairs, skipped)
     elif args.format == "mmc4":
         samples = mmc4_samples(expand_braces(args.source), args.images, skipped)
+    elif args.format == "idx":
+        samples = idx.samples(args.source)
     else:
         samples = text_samples(expand_braces(args.source), args.text_column, skipped)
     try:
@@ -154,7 +157,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
     )
-    parser.add_argument("format", choices=["coco", "folder", "mmc4", "text"])
+    parser.add_argument("format", choices=["coco", "folder", "mmc4", "text", "idx"])
     parser.add_argument("source", help="the annotation file or folder; for mmc4 and text also a brace pattern")
     parser.add_argument("out", help="the folder or URL that gets the shards")
     parser.add_argument("--images", default="", help="coco, mmc4: the image folder (coco: default, beside the file)")

@@ -25,13 +25,24 @@ def is_image_name(name: str) -> bool:
     return name.rpartition(".")[2].lower() in EXTENSIONS
 
 
-def decode(content: bytes) -> Image.Image:
+def among(members: dict[str, bytes]) -> bytes:
+    """The image of a shard's sample."""
+    image = next((members[extension] for extension in EXTENSIONS if extension in members), None)
+    if image is None:
+        raise Rejected("missing_member", f"no image among .{', .'.join(members)}")
+    return image
+
+
+def decode(content: bytes, least_side: int = 0) -> Image.Image:
+    """With `least_side`, a large JPEG is decoded at 1/2, 1/4 or 1/8 of its size, as long as both sides keep that."""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # bad EXIF blocks, and Pillow's own size warning
             image = Image.open(io.BytesIO(content), formats=FORMATS)
             if image.width * image.height > MAX_PIXELS:  # only the header has been read
                 raise Image.DecompressionBombError
+            if least_side:
+                image.draft(None, (least_side, least_side))
             image.load()
             return _to_rgb(ImageOps.exif_transpose(image) if image.getexif().get(0x0112, 1) != 1 else image)
     except Image.DecompressionBombError:
@@ -58,10 +69,10 @@ def read_encoded(url: str) -> bytes:
         return file.read()
 
 
-def read(url: str) -> Image.Image:
+def read(url: str, least_side: int = 0) -> Image.Image:
     content = read_encoded(url)
     try:
-        return decode(content)
+        return decode(content, least_side)
     except Rejected as rejected:
         raise Rejected(rejected.reason, f"{url}: {rejected.detail}") from None
 

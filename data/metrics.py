@@ -11,7 +11,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, redirect_stdout, suppress
 from pathlib import Path
 from typing import Any
 
@@ -48,6 +48,33 @@ def read_rows(url: str) -> Iterator[dict[str, Any]]:
         for line in file:
             with suppress(ValueError):  # the line that a kill cut short
                 yield json.loads(line)
+
+
+class _Tee:
+    def __init__(self, *streams: Any) -> None:
+        self.streams = streams
+
+    def write(self, message: str) -> None:
+        for stream in self.streams:
+            stream.write(message)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.streams[0], name)
+
+
+@contextmanager
+def copy_output(url: str) -> Iterator[None]:
+    """Also write what is printed to a file: line by line if that is local, else at the end. "" means no file."""
+    if not url:
+        yield
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        path = Path(files.locate(url)[1] if files.is_local(url) else f"{scratch}/log")
+        files.write_bytes(str(path), b"")
+        with open(path, "a", 1, "utf-8") as file, redirect_stdout(_Tee(sys.stdout, file)):  # type: ignore[type-var]
+            yield
+        if not files.is_local(url):
+            files.write_bytes(url, path.read_bytes())
 
 
 class Records:

@@ -136,6 +136,15 @@ def write_world(root: Path) -> None:
         _write_annotations(root, split, scenes[: SPLITS["val"]], pngs)
 
 
+def write_classes(root: Path) -> None:
+    """<split>/<class>/<image>, in ImageNet's layout. The class is the top thing's colour."""
+    for number, (split, count) in enumerate(SPLITS.items()):
+        rng = generator(number)
+        for i, scene in enumerate(Scene.draw(rng) for _ in range(count)):
+            (root / split / scene.top.colour).mkdir(parents=True, exist_ok=True)
+            (root / split / scene.top.colour / f"{i:05d}.png").write_bytes(scene.png())
+
+
 def write_records(root: Path) -> None:
     """train.txt and valid.txt as E2E's `record||description`. No held-out record occurs in training."""
     names = [f"{colour} {shape}" for colour in COLOURS for shape in SHAPES]

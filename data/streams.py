@@ -36,9 +36,7 @@ class Reader:
                 raise Rejected("bad_json", "not valid JSON") from None
             sample = sequences.interleaved(self.vocabulary, document, self.rules, rng.rand() if rng else np.inf)
         elif stream == "laion":
-            image = next((members[extension] for extension in images.EXTENSIONS if extension in members), None)
-            if image is None:
-                raise Rejected("missing_member", f"no image among .{', .'.join(members)}")
+            image = images.among(members)
             sample = sequences.caption(self.vocabulary, _text(members, "txt"), image, self.caption_tokens)
         else:
             sample = sequences.plain_text(self.vocabulary, _text(members, "txt"), self.text_tokens)

@@ -2,18 +2,49 @@
 
 from __future__ import annotations
 
+import argparse
 import io
 import json
 import os
+import pathlib
+import pickle
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from types import SimpleNamespace
+from typing import IO, Any
 
 import safetensors.torch
 import torch
 
 from . import files
 from .errors import UserError, first_line, some
+
+HARMLESS = [argparse.Namespace, pathlib.PosixPath]  # what training scripts save beside their weights
+
+
+class _Unpickler(pickle.Unpickler):
+    ALLOWED = re.compile(
+        r"collections.OrderedDict|argparse.Namespace|pathlib.PosixPath"
+        r"|torch._utils._rebuild_(tensor_v2|parameter)|torch.(Size|b?float\d+|u?int\d+)"
+    )
+
+    def find_class(self, module: str, name: str) -> Any:
+        if not self.ALLOWED.fullmatch(f"{module}.{name}"):
+            raise pickle.UnpicklingError(f"unsupported global {module}.{name}")
+        return super().find_class(module, name)
+
+
+def _unpickle(file: IO[bytes]) -> Any:
+    if hasattr(torch.serialization, "safe_globals"):
+        with torch.serialization.safe_globals(list(HARMLESS)):
+            return torch.load(file, map_location="cpu", weights_only=True)
+    restricted = SimpleNamespace(__name__="pickle", Unpickler=_Unpickler, load=lambda f, **k: _Unpickler(f, **k).load())
+    is_zip = file.read(2) == b"PK"  # an older torch's list cannot be extended, and it is safe for this format only
+    file.seek(0)
+    if not is_zip:
+        raise pickle.UnpicklingError("not in torch.save's zip format")
+    return torch.load(file, map_location="cpu", pickle_module=restricted)
 
 
 def read(url: str) -> dict[str, Any]:
@@ -24,7 +55,7 @@ def read(url: str) -> dict[str, Any]:
         try:
             if is_safetensors:
                 return safetensors.torch.load(file.read())
-            content = torch.load(io.BufferedReader(file), map_location="cpu", weights_only=True)  # type: ignore[type-var]
+            content = _unpickle(io.BufferedReader(file))  # type: ignore[type-var]
         except Exception as error:  # a damaged pickle raises nearly anything
             unsafe = "unsupported global" in str(error).lower()
             reason = "it holds Python objects, which are never unpickled" if unsafe else "it is damaged, or not weights"

@@ -51,7 +51,17 @@ RECIPES = {
         "--laion_max_tokens 6",
         "--laion_shards",
     ),
+    "mae": Recipe(
+        "train_mae_ipu",
+        "--global_batch 12 --eval_samples 6 --eval_batch_size 2 --knn_samples 8 --warmup_steps 1",
+        "--batch_size 4",
+        "--decoder_depth 1",
+        "--crop_scale 0.5",
+        "--data_path",
+    ),
 }
+if sys.version_info < (3, 11):  # under the Poplar SDK's Python
+    RECIPES = {"mae": RECIPES["mae"]}
 
 FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(

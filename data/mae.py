@@ -1,0 +1,195 @@
+"""MAE weights as Graphcore, Meta and transformers store them. Our own tensor names are Meta's."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import safetensors.torch
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from . import crops, files, text, weights
+from .errors import UserError, first_line
+
+HUB_NAMES = [  # (ours, transformers' on the hub); the first that fits the start of a name is used
+    ("cls_token", "vit.embeddings.cls_token"),
+    ("pos_embed", "vit.embeddings.position_embeddings"),
+    ("patch_embed.proj.", "vit.embeddings.patch_embeddings.projection."),
+    ("blocks.", "vit.encoder.layer."),
+    ("norm.", "vit.layernorm."),
+    ("decoder_blocks.", "decoder.decoder_layers."),
+    ("", "decoder."),
+]
+HUB_BLOCK_NAMES = [
+    (".norm1.", ".layernorm_before."),
+    (".norm2.", ".layernorm_after."),
+    (".attn.proj.", ".attention.output.dense."),
+    (".mlp.fc1.", ".intermediate.dense."),
+    (".mlp.fc2.", ".output.dense."),
+]
+HUB_QKV = [f".attention.attention.{part}." for part in ("query", "key", "value")]
+OTHER_SPELLINGS = [  # transformers 5 in memory, and as it saves, to the hub's
+    ("vit.layers.", "vit.encoder.layer."),
+    (".decoder_encoder.layer.", ".decoder_layers."),
+    (".attention.o_proj.", ".attention.output.dense."),
+    *((f".attention.{part}_proj.", name) for part, name in zip("qkv", HUB_QKV)),
+]
+HUB_CONFIG = {
+    "width": "hidden_size",
+    "depth": "num_hidden_layers",
+    "heads": "num_attention_heads",
+    "decoder_width": "decoder_hidden_size",
+    "decoder_depth": "decoder_num_hidden_layers",
+    "decoder_heads": "decoder_num_attention_heads",
+    "input_size": "image_size",
+    "patch_size": "patch_size",
+    "norm_eps": "layer_norm_eps",
+    "norm_pix_loss": "norm_pix_loss",
+    "mask_ratio": "mask_ratio",
+}
+ACTIVATIONS = {"erf": "gelu", "tanh": "gelu_pytorch_tanh"}
+RELEASED_HEADS = {768: 12, 1024: 16, 1280: 16}  # by width; a file of weights does not state them
+
+
+class Checkpoint(NamedTuple):
+    weights: dict[str, Tensor]  # float32, under our names
+    settings: dict[str, Any]  # the flags that the file implies
+    epoch: int | None = None  # the last finished one
+    optimizer: Any = None
+
+
+def _from_transformers(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    renamed = {}
+    for name, tensor in state.items():
+        name = name if name.startswith(("vit.", "decoder.")) else f"vit.{name}"  # a bare ViTMAEModel
+        for old, new in [*OTHER_SPELLINGS, *((hub, ours) for ours, hub in HUB_BLOCK_NAMES)]:
+            name = name.replace(old, new)
+        renamed[next((ours + name[len(hub) :] for ours, hub in HUB_NAMES if name.startswith(hub)), name)] = tensor
+    for query in [name for name in renamed if HUB_QKV[0] in name]:
+        parts = [query.replace(HUB_QKV[0], part) for part in HUB_QKV]
+        if all(part in renamed for part in parts):
+            renamed[query.replace(HUB_QKV[0], ".attn.qkv.")] = torch.cat([renamed.pop(part) for part in parts])
+    return renamed
+
+
+def to_transformers(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    renamed = {}
+    for name, tensor in state.items():
+        name = next(hub + name[len(ours) :] for ours, hub in HUB_NAMES if name.startswith(ours))
+        for ours, hub in HUB_BLOCK_NAMES:
+            name = name.replace(ours, hub)
+        if ".attn.qkv." in name:
+            renamed.update({name.replace(".attn.qkv.", part): t.clone() for part, t in zip(HUB_QKV, tensor.chunk(3))})
+        else:
+            renamed[name] = tensor.contiguous()
+    return renamed
+
+
+def _sizes(state: Mapping[str, Tensor]) -> dict[str, Any]:
+    def depth(prefix: str) -> int:
+        return len({name.split(".")[1] for name in state if name.startswith(prefix)})
+
+    width, _, patch, _ = state["patch_embed.proj.weight"].shape
+    sizes = {"width": width, "patch_size": patch, "depth": depth("blocks.")}
+    if width in RELEASED_HEADS:
+        sizes["heads"] = RELEASED_HEADS[width]
+    if "pos_embed" in state:
+        sizes["input_size"] = patch * math.isqrt(state["pos_embed"].shape[1] - 1)
+    if "mask_token" in state:
+        sizes.update(decoder_width=state["mask_token"].shape[-1], decoder_depth=depth("decoder_blocks."))
+    for task, head in [("finetune", "head.weight"), ("probe", "head.1.weight")]:
+        if head in state:
+            sizes.update(task=task, nb_classes=len(state[head]), global_pool="fc_norm.weight" in state)
+    return sizes
+
+
+def _model_files(name: str, offline: bool) -> tuple[str, str]:
+    """The config and the weights of a transformers model, given by folder or hub name."""
+    for file in ("model.safetensors", "pytorch_model.bin"):
+        if files.exists(files.join(name, file)):
+            return files.join(name, "config.json"), files.join(name, file)
+    if files.exists(name):
+        raise UserError(f"{name} holds no checkpoint and no model.safetensors; give the file itself")
+    if not re.fullmatch(r"[\w-][\w.-]*/[\w.-]+", name) or name.endswith((".pth", ".pt", ".bin", ".safetensors")):
+        raise UserError(f"{name} does not exist")
+    try:
+        from huggingface_hub import hf_hub_download
+
+        config, model = (
+            hf_hub_download(name, f, local_files_only=offline) for f in ("config.json", "model.safetensors")
+        )
+    except Exception as error:  # hub and network errors share no base class
+        raise UserError(f"{name} does not exist here, and cannot be downloaded: {first_line(error)}") from None
+    return config, model
+
+
+def read(path: str, offline: bool = False) -> Checkpoint:
+    """A file of Graphcore's or Meta's, or a transformers file, folder or hub name. The keys tell which."""
+    config_file, file = ("", path) if files.exists(path) and not files.is_dir(path) else _model_files(path, offline)
+    content = weights.read(file)
+    state = content["model"] if isinstance(content.get("model"), dict) else content
+    state = {re.sub(r"^module\.", "", name): t for name, t in state.items() if isinstance(t, Tensor)}
+    state = {name: tensor.float() if tensor.is_floating_point() else tensor for name, tensor in state.items()}
+    if any("embeddings.cls_token" in name for name in state):
+        state = _from_transformers(state)
+        beside = re.sub(r"[^/]*$", "config.json", file, count=1)
+        config_file = config_file or (beside if files.exists(beside) else "")
+    if getattr(state.get("patch_embed.proj.weight"), "ndim", 0) != 4:
+        raise UserError(f"{path} is not a masked autoencoder's checkpoint: it has no patch projection")
+    config, optimizer = text.read_json(config_file) if config_file else {}, content.get("optimizer")
+    stated = {ours: config[theirs] for ours, theirs in HUB_CONFIG.items() if theirs in config}
+    if config.get("hidden_act", "gelu") not in (*ACTIVATIONS.values(), "gelu_new"):
+        raise UserError(f"{path} uses the activation {config['hidden_act']}; this script has GELU only")
+    if config.get("hidden_act", "gelu") != "gelu" or "ipu_state" in (optimizer or {}):  # an IPU's GELU is always tanh
+        stated["gelu_type"] = "tanh"
+    if hasattr(content.get("args"), "norm_pix_loss"):
+        stated["norm_pix_loss"] = content["args"].norm_pix_loss
+    return Checkpoint(state, {**_sizes(state), **stated}, content.get("epoch"), optimizer)
+
+
+def moments(checkpoint: Checkpoint) -> Iterator[tuple[str, Tensor]]:
+    """AdamW's state from one of Meta's pre-training files, which numbers the tensors: first those without decay."""
+    trained = [name for name in checkpoint.weights if not name.endswith("pos_embed")]
+    names = sorted(trained, key=lambda name: checkpoint.weights[name].ndim > 1)
+    state = (checkpoint.optimizer or {}).get("state", {})
+    shapes = [getattr(state.get(i, {}).get("exp_avg"), "shape", None) for i in range(len(state))]
+    if shapes == [checkpoint.weights[name].shape for name in names]:
+        for number, name in enumerate(names):
+            yield from ((f"{name}/{field}", torch.as_tensor(value).float()) for field, value in state[number].items())
+
+
+def resize_positions(table: Tensor, grid: int) -> Tensor:
+    """(1, 1 + old * old, D) -> (1, 1 + grid * grid, D), bicubically; the class token's row stays."""
+    old = math.isqrt(table.shape[1] - 1)
+    square = table[:, 1:].unflatten(1, (old, old)).permute(0, 3, 1, 2)
+    resized = F.interpolate(square, (grid, grid), mode="bicubic", align_corners=False)
+    return torch.cat([table[:, :1], resized.flatten(2).transpose(1, 2)], 1)
+
+
+def write_transformers(folder: str, state: Mapping[str, Tensor], settings: Mapping[str, Any]) -> None:
+    """A folder that ViTMAEForPreTraining loads."""
+    config = {
+        "architectures": ["ViTMAEForPreTraining"],
+        "model_type": "vit_mae",
+        **{theirs: settings[ours] for ours, theirs in HUB_CONFIG.items()},
+        "intermediate_size": 4 * settings["width"],
+        "decoder_intermediate_size": 4 * settings["decoder_width"],
+        "hidden_act": ACTIVATIONS[settings["gelu_type"]],
+        "num_channels": 3,
+        "qkv_bias": True,
+    }
+    preprocessing = {
+        "image_processor_type": "ViTImageProcessor",
+        "size": {"height": settings["input_size"], "width": settings["input_size"]},
+        "resample": 3,  # bicubic
+        "image_mean": crops.MEAN,
+        "image_std": crops.STD,
+    }
+    content = safetensors.torch.save(to_transformers(state), {"format": "pt"})
+    files.write_bytes(files.join(folder, "model.safetensors"), content)
+    text.write_json(files.join(folder, "preprocessor_config.json"), preprocessing)
+    text.write_json(files.join(folder, "config.json"), config)
