@@ -103,9 +103,9 @@ def _suggest(name: str, known: Iterable[str], prefix: str = "") -> str:
     return f"did you mean {prefix}{close[0]}?" if close else "see --help"
 
 
-def _settings(given: Mapping[str, Any], kinds: dict[str, str], old: Mapping[str, OldFlag], file: str) -> dict[str, Any]:
+def typed_flags(config: type, old: Mapping[str, OldFlag], given: Mapping[str, Any], file: str = "") -> dict[str, Any]:
     """Flags or YAML keys, under new or old names, as typed values of fields."""
-    settings = {}
+    settings, kinds = {}, config.__annotations__
     for key, value in given.items():
         name = str(key).replace("-", "_")
         label = f"{file}: {key}" if file else f"--{key}"
@@ -170,10 +170,10 @@ def parse_flags(
     if unknown:
         word = unknown[0].split("=")[0]
         raise UserError(f"{word} is not a flag; {_suggest(word.lstrip('-'), [*kinds, *old], '--')}")
-    flags = _settings(vars(given), kinds, old, "")
+    flags = typed_flags(config, old, vars(given))
     if flags.get("config"):
         with blame("config"):
-            flags = {**_settings(read_config(flags["config"]), kinds, old, flags["config"]), **flags}
+            flags = {**typed_flags(config, old, read_config(flags["config"]), flags["config"]), **flags}
     if flags.get("preset") and flags["preset"] not in presets:
         raise UserError(f"--preset cannot be {flags['preset']!r}; choose from {', '.join(presets)}")
     if flags.get("device", "").isdigit():
@@ -181,14 +181,13 @@ def parse_flags(
     return flags
 
 
-def _stored_config(path: str | None, known: set[str]) -> dict[str, Any]:
-    """The `known` flags of the newest checkpoint in a run's folder; empty if there is none."""
+def stored_config(path: str | None) -> dict[str, Any]:
+    """The flags of the newest checkpoint in a run's folder; empty if there is none."""
     for folder in checkpoints.committed(path) if path else []:
         with suppress(checkpoints.Damaged):
             meta = checkpoints.read_meta(folder)
             then, now = (json.dumps(f"{cache}/")[:-1] for cache in (meta["cache"], files.cache_dir()))
-            stored = json.loads(json.dumps(meta["config"]).replace(then, now))  # a demo's files live in the cache
-            return {name: value for name, value in stored.items() if name in known}
+            return json.loads(json.dumps(meta["config"]).replace(then, now))  # a demo's files live in the cache
     return {}
 
 
@@ -212,14 +211,15 @@ def resolve_config(
     sources = ("init", "resume_from_checkpoint")
     preset, out_dir = given.get("preset", ""), given.get("out_dir", "")
     bare = not any(given.get(flag) for flag in ("preset", "config", *sources, *inputs))
-    if bare and not _stored_config(out_dir, known):
+    if bare and not stored_config(out_dir):
         say("no preset, config, data or checkpoint was named: running --preset demo")
         preset, bare = "demo", False
     out_dir = out_dir or f"runs/{name}-{preset or 'custom'}"
     with blame("out_dir"):
         files.require_writable(out_dir)
     paths = [out_dir, *(given.get(flag) for flag in reversed(sources))]
-    stored: dict[str, Any] = next(filter(None, (_stored_config(path, known) for path in paths)), {})
+    stored: dict[str, Any] = next(filter(None, map(stored_config, paths)), {})
+    stored = {flag: value for flag, value in stored.items() if flag in known}
     defaults = {"preset": preset, **presets[preset]} if preset else {}
     if bare or given.get("mode", "train") != "train":
         settings = {**defaults, **stored}
@@ -232,6 +232,12 @@ def require_at_least(cfg: Any, least: float, *names: str) -> None:
     for name in names:
         if getattr(cfg, name) is not None and getattr(cfg, name) < least:
             raise UserError(f"--{name} must be at least {least}, not {getattr(cfg, name)}")
+
+
+def require_shares(cfg: Any, *names: str) -> None:
+    for name in names:
+        if not 0 <= (getattr(cfg, name) or 0) <= 1:
+            raise UserError(f"--{name} must be between 0 and 1, not {getattr(cfg, name)}")
 
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -335,7 +341,8 @@ def processes(device_name: str, url: str = "env://", backend: str = "", pin: boo
     dist.init_process_group(backend, url, timedelta(minutes=30), world_size(), rank())
     yield device
     dist.barrier()  # not after an error: the other ranks may never get here
-    dist.destroy_process_group()
+    if torch.__version__ >= "2.1":  # torch 2.0's gloo can deadlock here, over the interpreter's lock
+        dist.destroy_process_group()
 
 
 def sum_over_ranks(values: Tensor) -> Tensor:
@@ -551,7 +558,7 @@ def prefetch(
         _Builder(build),
         batch_size=None,
         sampler=requests,
-        num_workers=workers,
+        num_workers=min(workers, os.cpu_count() or 1),
         collate_fn=_unchanged,
         pin_memory=device.type == "cuda",
         worker_init_fn=ignore_stop_signals,
@@ -648,12 +655,14 @@ def update(
     clip: float,
     precision: str,
     stop: StopRequest | None = None,
+    ends_step: bool = True,
 ) -> dict[str, float]:
     """Finish an update whose gradients are those of loss * progress.loss_scale(precision), and count it.
 
     One reduction, and the update's only wait for the device, tells every rank the same gradient norm, loss `terms`
     (each rank's share; "loss" among them), sample counts and wish to stop. Then all step, or all skip. A parameter
-    group's "lr_scale" multiplies `lr`. Returns the row to log.
+    group's "lr_scale" multiplies `lr`. Without `ends_step`, another update of the same step follows. Returns the row
+    to log.
     """
     grads: list[Any] = [p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
     shards = grads[0].device_mesh.size(-1) if hasattr(grads[0], "device_mesh") else 1
@@ -679,11 +688,13 @@ def update(
         row["loss_scale"] = scale
         progress.since_overflow = (progress.since_overflow + 1) % SCALE_GROWTH_INTERVAL if finite else 0
         progress.fp16_scale *= 0.5 if overflow else 2 if finite and progress.since_overflow == 0 else 1
-    progress.step += 1
+    progress.step += ends_step
     progress.failures = 0 if finite else progress.failures + (not overflow)
     progress.counts["skipped_updates"] += not finite
     if not finite and not overflow:
-        say(f"update {progress.step} skipped: loss {row['loss']:.4g}, gradient norm {row['grad_norm']:.4g}")
+        say(
+            f"update {progress.step + (not ends_step)} skipped: loss {row['loss']:.4g}, gradient norm {row['grad_norm']:.4g}"
+        )
     if progress.failures >= MAX_FAILURES:
         raise UserError(f"{progress.failures} updates in a row were not finite; checkpoints are kept. Try a lower --lr")
     return row
@@ -922,7 +933,7 @@ class Log:
         if not validation and not is_due(step, self.cfg.log_every, self.cfg.steps):
             return
         times = {meter: seconds / (step - self.since[0]) for meter, seconds in self.seconds.items()}
-        val = {f"val_{key}": value for key, value in validation.items()}
+        val = {key if key.startswith("val_") else f"val_{key}": value for key, value in validation.items()}
         full = {"step": step, **row, **times, "samples_per_s": speed, **counts, **val}
         self._restart_meters()
         if self.bar.disable:

@@ -54,9 +54,7 @@ class Config:
     mode: Literal["train", "eval", "sample", "export"] = "train"  # what to do
     task: Literal["pretrain", "finetune", "probe"] = "pretrain"  # the probe is a linear head on a frozen encoder
     out_dir: str = ""  # folder or URL, resumed if it has a checkpoint; default: one in runs/
-    init: str = (
-        ""  # starting weights: a run of ours, a file of Graphcore's or Meta's, or a ViTMAE by hub name or folder
-    )
+    init: str = ""  # starting weights: a run of ours, a file of Graphcore's or Meta's, or a ViTMAE's name or folder
     init_partial: bool = False  # let --init leave out, and list, the tensors that do not fit
     resume_from_checkpoint: str = ""  # like --init, but with the optimizer and the step
     seed: int = 0  # of the initial weights, the sample order, the crops and the masks
@@ -242,7 +240,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         log_every=50,
         saveckp_freq=1,
         keep_checkpoints=2,
-        workers=1,
+        workers=0,
     ),
     "base": dict(BASE, **PAPER),
     "large": dict(MODELS["mae_vit_large_patch16"], **PAPER),
@@ -276,7 +274,7 @@ SMALL_RUNS: dict[tuple[str, str], dict[str, Any]] = {  # what the two small pres
     ("demo", "pretrain"): dict(blr=2e-2),
     ("demo", "finetune"): dict(blr=1e-2, steps=300, eval_every=100),
     ("demo", "probe"): dict(blr=10.0, steps=300, eval_every=100),
-    ("small", "pretrain"): dict(blr=4e-3, epochs=10),
+    ("small", "pretrain"): dict(blr=4e-3, epochs=6),
     ("small", "finetune"): dict(blr=4e-3, epochs=3),
     ("small", "probe"): dict(blr=10.0, epochs=1),
 }
@@ -284,7 +282,8 @@ SMALL_RUNS: dict[tuple[str, str], dict[str, Any]] = {  # what the two small pres
 MODEL_FLAGS = [*BASE, "input_size", "norm_eps", "gelu_type"]  # which --init brings along
 TRAINING_FLAGS = {  # like those, a run cannot change them
     "pretrain": "mask_ratio norm_pix_loss".split(),
-    "finetune": "nb_classes global_pool drop_path aa reprob mixup cutmix mixup_prob mixup_switch_prob smoothing".split(),
+    "finetune": """nb_classes global_pool drop_path aa reprob mixup cutmix mixup_prob mixup_switch_prob
+        smoothing""".split(),
     "probe": "nb_classes global_pool".split(),
 }
 PER_START = "resume_from_checkpoint dist_url executable_cache compile_only ipu_model replica images".split()
@@ -378,11 +377,8 @@ def check_config(cfg: Config) -> None:
     common.require_at_least(cfg, 1, *BASE, *counts)
     common.require_at_least(cfg, 0, *amounts)
     common.require_at_least(cfg, 0.01, "crop_scale", "centre_crop", "memory_proportion")
-    for (
-        name
-    ) in "crop_scale centre_crop drop_path reprob mixup_prob mixup_switch_prob smoothing memory_proportion".split():
-        if not 0 <= (getattr(cfg, name) or 0) <= 1 or cfg.drop_path == 1:
-            raise UserError(f"--{name if cfg.drop_path != 1 else 'drop_path'} must be between 0 and 1")
+    shares = "crop_scale centre_crop drop_path reprob mixup_prob mixup_switch_prob smoothing memory_proportion"
+    common.require_shares(cfg, *shares.split())
     for whole, part in [("input_size", "patch_size"), ("width", "heads"), ("decoder_width", "decoder_heads")]:
         if getattr(cfg, whole) % getattr(cfg, part):
             raise UserError(f"--{whole} {getattr(cfg, whole)} is not a multiple of --{part} {getattr(cfg, part)}")
@@ -455,7 +451,7 @@ class Block(nn.Module):
         if not (self.training and self.drop_path):
             return branch
         kept = torch.rand(len(branch), 1, 1, device=branch.device) >= self.drop_path
-        return branch * (kept.to(branch.dtype) / (1 - self.drop_path))
+        return branch * (kept.to(branch.dtype) / max(1e-6, 1 - self.drop_path))
 
 
 class PatchProjection(nn.Module):
@@ -753,10 +749,6 @@ def centre_share(cfg: Config) -> float:
     return cfg.centre_crop or (0.875 if cfg.input_size <= 224 else 1.0)
 
 
-def worker_count(cfg: Config) -> int:
-    return min(cfg.workers, os.cpu_count() or 1)
-
-
 # ---------------------------------------------------------------------------------------------------------------------
 # Evaluation
 
@@ -767,7 +759,7 @@ def measure(views: Views, limit: int, work: Any, cfg: Config, device: torch.devi
     """work(batch), which is a dict of values for each image, over a set of images. Every rank gets all of them."""
     mine = common.my_batches(range(views.order.total)[: limit or None], cfg.eval_batch_size)
     results, seen = [], Tally()
-    with common.prefetch(views, mine, worker_count(cfg), device) as loader:
+    with common.prefetch(views, mine, cfg.workers, device) as loader:
         for positions, batch in zip(mine, common.track(loader, "evaluating", len(mine))):
             seen.add(batch.tally)
             if len(batch.images):
@@ -904,11 +896,11 @@ def export(cfg: Config) -> None:
 class TorchSteps:
     """DDP or FSDP. Like IpuSteps, it offers `open`, `next_batch`, `update` and `fetch` to the loop."""
 
-    def __init__(self, cfg: Config, model: Encoder, device: torch.device) -> None:
+    def __init__(self, cfg: Config, model: Encoder, plan: Plan, device: torch.device) -> None:
         if cfg.task == "probe" and cfg.parallel != "ddp":
             common.say(f"--parallel {cfg.parallel} has no effect: the probe trains one small layer")
             cfg.parallel = "ddp"
-        self.cfg, self.model, self.device = cfg, model, device
+        self.cfg, self.model, self.plan, self.device = cfg, model, plan, device
         self.parallel = common.parallelize(model, model.all_blocks(), cfg, device)
         self.optimizer = make_optimizer(model, cfg)
 
@@ -916,11 +908,11 @@ class TorchSteps:
         common.load_optimizer(self.optimizer, self.model, state)
 
     @contextmanager
-    def open(self, views: Views, plan: Plan, progress: common.Progress) -> Iterator[None]:
-        self.plan, parts, position = plan, plan.accumulation, progress.positions["train"]
+    def open(self, views: Views, progress: common.Progress) -> Iterator[None]:
+        plan, parts, position = self.plan, self.plan.accumulation, progress.positions["train"]
         starts = range(position, position + (plan.steps - progress.step) * plan.size, plan.size)
         requests = (common.my_share(start, plan.size, part, parts) for start in starts for part in range(parts))
-        with common.prefetch(views, requests, worker_count(self.cfg), self.device) as self.loader:
+        with common.prefetch(views, requests, self.cfg.workers, self.device) as self.loader:
             yield
 
     def next_batch(self) -> tuple[Any, list[Tally]]:
@@ -1063,9 +1055,10 @@ class WithMarkedLoss(nn.Module):
 class IpuSteps:
     """PopTorch runs a whole update in one call, on a copy of the model. The host's copy serves to evaluate and save."""
 
-    def __init__(self, cfg: Config, model: Encoder, options: Any) -> None:
-        self.poptorch, self.cfg, self.model, self.options = import_poptorch(), cfg, model, options
-        self.copy, self.saved_rng = copy.deepcopy(model), None
+    def __init__(self, cfg: Config, model: Encoder, plan: Plan, options: Any) -> None:
+        self.cfg, self.model, self.plan, self.options = cfg, model, plan, options
+        self.poptorch, self.copy = import_poptorch(), copy.deepcopy(model)
+        self.saved_rng: Tensor | None = None
         dtype = common.DTYPES[cfg.precision]
         for p in self.copy.parameters():  # not the buffers: images are normalised in float32
             p.data = p.data.to(dtype)
@@ -1096,24 +1089,24 @@ class IpuSteps:
         self.saved_rng = parts.pop("rng_state").get(str(common.rank()))
         self.optimizer.load_state_dict({**self.optimizer.state_dict(), **parts})
 
-    def compile(self, views: Views, plan: Plan) -> None:
+    def compile(self, views: Views) -> None:
         self.executor = self.poptorch.trainingModel(WithMarkedLoss(self.copy).train(), self.options, self.optimizer)
         common.say("compiling for the IPUs, or loading from the cache")
-        self.executor.compile(*views.blank(plan.size // common.world_size())[:2])
+        self.executor.compile(*views.blank(self.plan.size // common.world_size())[:2])
         if self.saved_rng is not None and not self.cfg.compile_only:
             self.executor.rng_state = self.saved_rng.numpy().view(np.uint64).tolist()
 
     @contextmanager
-    def open(self, views: Views, plan: Plan, progress: common.Progress) -> Iterator[None]:
-        cfg, modes, self.plan = self.cfg, self.poptorch.DataLoaderMode, plan
+    def open(self, views: Views, progress: common.Progress) -> Iterator[None]:
+        cfg, modes, plan = self.cfg, self.poptorch.DataLoaderMode, self.plan
         first = common.my_share(progress.positions["train"], plan.size, 0, 1)
         self.items = Items(views, first, plan.size, max(1, plan.steps - progress.step))
-        self.compile(views, plan)
+        self.compile(views)
         loader = self.poptorch.DataLoader(
             self.options,
             self.items,
             cfg.batch_size,
-            num_workers=worker_count(cfg),
+            num_workers=min(cfg.workers, os.cpu_count() or 1),
             auto_distributed_partitioning=False,  # the items are this instance's already, in their order
             mode={"normal": modes.Sync, "async": modes.Async, "rebatch": modes.AsyncRebatched}[cfg.async_type],
             async_options=None if cfg.async_type == "normal" else {"load_indefinitely": False},
@@ -1238,9 +1231,9 @@ def train(cfg: Config, device: torch.device, stop: common.StopRequest) -> None:
     if start.resume and start.meta:
         common.require_same(start.path, start.meta, identity)
     model = build_model(cfg, start)
-    steps: Any = IpuSteps(cfg, model, options) if options is not None else TorchSteps(cfg, model, device)
+    steps: Any = IpuSteps(cfg, model, plan, options) if options is not None else TorchSteps(cfg, model, plan, device)
     if cfg.compile_only:
-        steps.compile(data.training, plan)
+        steps.compile(data.training)
         common.say("compiled; the program is in the executable cache")
         return
     progress = restore(start, steps, plan, cfg)
@@ -1256,7 +1249,7 @@ def train(cfg: Config, device: torch.device, stop: common.StopRequest) -> None:
     log_file = files.join(cfg.out_dir, f"{cfg.log_name}_{time.strftime('%Y%m%d_%H%M%S')}.log")
     validation: dict[str, float] = {}
     with ExitStack() as stack:
-        stack.enter_context(steps.open(data.training, plan, progress))
+        stack.enter_context(steps.open(data.training, progress))
         log = stack.enter_context(common.Log(cfg, progress, plan.old_names))
         stack.enter_context(metrics.copy_output(log_file if cfg.log_name and common.rank() == 0 else ""))
         for step in range(progress.step, plan.steps):

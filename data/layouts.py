@@ -1,4 +1,4 @@
-"""Public annotation layouts, read into one kind of item: COCO captions, VQAv2 and folders of classes."""
+"""Public annotation layouts: COCO, VQAv2, RefCOCO and folders of classes."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from . import files, images, text
+from . import boxes, files, images, pickles, text
 from .errors import UserError, some
 
 
@@ -18,7 +18,7 @@ class Item(NamedTuple):
     question: str = ""
 
 
-def _table(document: Any, url: str, key: str, fields: dict[str, Any]) -> list[dict[str, Any]]:
+def table(document: Any, url: str, key: str, fields: dict[str, Any]) -> list[dict[str, Any]]:
     """document[key], checked to be a list of objects that have `fields` ({name: type})."""
     rows = document.get(key) if isinstance(document, dict) else None
     if not isinstance(rows, list) or not rows:
@@ -71,9 +71,9 @@ def read_coco_captions(url: str, finder: ImageFinder | None = None) -> list[Item
     """One item per image that has captions."""
     document = text.read_json(url)
     captions: dict[str, list[str]] = {}
-    for row in _table(document, url, "annotations", {"image_id": (int, str), "caption": str}):
+    for row in table(document, url, "annotations", {"image_id": (int, str), "caption": str}):
         captions.setdefault(str(row["image_id"]), []).append(" ".join(row["caption"].split()))
-    rows = {str(row["id"]): row for row in _table(document, url, "images", {"id": (int, str), "file_name": str})}
+    rows = {str(row["id"]): row for row in table(document, url, "images", {"id": (int, str), "file_name": str})}
     if set(captions) - set(rows):
         raise UserError(f'{url}: captions name ids that are not in "images": {some(sorted(set(captions) - set(rows)))}')
     finder = finder or ImageFinder.beside(url)
@@ -82,12 +82,32 @@ def read_coco_captions(url: str, finder: ImageFinder | None = None) -> list[Item
     ]
 
 
+def read_coco_objects(url: str, finder: ImageFinder | None = None) -> dict[str, list[tuple[str, list[float]]]]:
+    """For each image that has any, its (category, box) pairs; crowds and boxes under two pixels are left out."""
+    document, finder = text.read_json(url), finder or ImageFinder.beside(url)
+    names = {row["id"]: row["name"] for row in table(document, url, "categories", {"id": int, "name": str})}
+    known = {row["id"]: row["file_name"] for row in table(document, url, "images", {"id": int, "file_name": str})}
+    objects: dict[str, list[tuple[str, list[float]]]] = {}
+    for row in table(document, url, "annotations", {"image_id": int, "category_id": int, "bbox": list}):
+        if row["image_id"] not in known or row["category_id"] not in names or not boxes.is_box(row["bbox"]):
+            raise UserError(f"{url}: annotation {row.get('id')} has an unknown image or category, or no box")
+        if not row.get("iscrowd") and min(row["bbox"][2:4]) >= 2:
+            objects.setdefault(finder.find(known[row["image_id"]], url), []).append(
+                (names[row["category_id"]], row["bbox"])
+            )
+    return objects
+
+
+def read_vqa_answers(url: str) -> dict[int, list[str]]:
+    rows = table(text.read_json(url), url, "annotations", {"question_id": int, "answers": list})
+    return {row["question_id"]: [a["answer"] for a in table(row, url, "answers", {"answer": str})] for row in rows}
+
+
 def read_vqa(questions: str, annotations: str, finder: ImageFinder | None = None) -> list[Item]:
+    """Without `annotations`, as for the test split, the items have no answers."""
     fields = {"question_id": int, "image_id": int, "question": str}
-    rows = _table(text.read_json(questions), questions, "questions", fields)
-    answers = {}
-    for row in _table(text.read_json(annotations), annotations, "annotations", {"question_id": int, "answers": list}):
-        answers[row["question_id"]] = [a["answer"] for a in _table(row, annotations, "answers", {"answer": str})]
+    rows = table(text.read_json(questions), questions, "questions", fields)
+    answers = read_vqa_answers(annotations) if annotations else {row["question_id"]: [] for row in rows}
     missing = [str(row["question_id"]) for row in rows if row["question_id"] not in answers]
     if missing:
         raise UserError(f"{annotations} has no answers to the questions {some(missing)}; are the two of one split?")
@@ -96,6 +116,33 @@ def read_vqa(questions: str, annotations: str, finder: ImageFinder | None = None
         Item(row["question_id"], finder.find(row["image_id"], questions), answers[row["question_id"]], row["question"])
         for row in rows
     ]
+
+
+def read_expressions(url: str, instances_url: str = "") -> list[dict[str, Any]]:
+    """RefCOCO's objects, each with ref_id, sentences, bbox, split, file_name, height and width.
+
+    From the official pickle with its instances.json, or from the flat JSON list that MiniGPT-4 made of them.
+    """
+    if not url.endswith((".p", ".pkl")):
+        fields = {"sents": str, "bbox": list, "height": int, "width": int, "img_id": str}
+        rows = table({"list": [row for _, row in text.read_records(url)]}, url, "list", fields)
+        stated = [{"split": "", "file_name": row["img_id"].rpartition("_")[0] + ".jpg", **row} for row in rows]
+        return [{**row, "ref_id": number, "sentences": [row["sents"]]} for number, row in enumerate(stated)]
+    instances_url = instances_url or files.join(os.path.dirname(url) or ".", "instances.json")
+    instances, refs = text.read_json(instances_url), []
+    found = {
+        row["id"]: row["bbox"] for row in table(instances, instances_url, "annotations", {"id": int, "bbox": list})
+    }
+    sizes = {
+        row["id"]: row for row in table(instances, instances_url, "images", {"id": int, "height": int, "width": int})
+    }
+    for ref in table({"refs": pickles.read(url)}, url, "refs", {"ref_id": int, "split": str}):
+        if ref.get("ann_id") not in found or ref.get("image_id") not in sizes:
+            raise UserError(f"{instances_url} lacks the box or the image of ref {ref['ref_id']} in {url}")
+        image = {field: sizes[ref["image_id"]].get(field) for field in ("height", "width", "file_name")}
+        sentences = [sentence["sent"] for sentence in ref.get("sentences", [])]
+        refs.append({**ref, **image, "bbox": found[ref["ann_id"]], "sentences": sentences})
+    return refs
 
 
 def read_class_names(url: str) -> dict[str, str]:

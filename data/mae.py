@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from . import crops, files, text, weights
-from .errors import UserError, first_line
+from .errors import UserError
 
 HUB_NAMES = [  # (ours, transformers' on the hub); the first that fits the start of a name is used
     ("cls_token", "vit.embeddings.cls_token"),
@@ -62,7 +62,7 @@ class Checkpoint(NamedTuple):
     optimizer: Any = None
 
 
-def _from_transformers(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def from_transformers(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
     renamed = {}
     for name, tensor in state.items():
         name = name if name.startswith(("vit.", "decoder.")) else f"vit.{name}"  # a bare ViTMAEModel
@@ -107,37 +107,14 @@ def _sizes(state: Mapping[str, Tensor]) -> dict[str, Any]:
     return sizes
 
 
-def _model_files(name: str, offline: bool) -> tuple[str, str]:
-    """The config and the weights of a transformers model, given by folder or hub name."""
-    for file in ("model.safetensors", "pytorch_model.bin"):
-        if files.exists(files.join(name, file)):
-            return files.join(name, "config.json"), files.join(name, file)
-    if files.exists(name):
-        raise UserError(f"{name} holds no checkpoint and no model.safetensors; give the file itself")
-    if not re.fullmatch(r"[\w-][\w.-]*/[\w.-]+", name) or name.endswith((".pth", ".pt", ".bin", ".safetensors")):
-        raise UserError(f"{name} does not exist")
-    try:
-        from huggingface_hub import hf_hub_download
-
-        config, model = (
-            hf_hub_download(name, f, local_files_only=offline) for f in ("config.json", "model.safetensors")
-        )
-    except Exception as error:  # hub and network errors share no base class
-        raise UserError(f"{name} does not exist here, and cannot be downloaded: {first_line(error)}") from None
-    return config, model
-
-
 def read(path: str, offline: bool = False) -> Checkpoint:
     """A file of Graphcore's or Meta's, or a transformers file, folder or hub name. The keys tell which."""
-    config_file, file = ("", path) if files.exists(path) and not files.is_dir(path) else _model_files(path, offline)
-    content = weights.read(file)
-    state = content["model"] if isinstance(content.get("model"), dict) else content
-    state = {re.sub(r"^module\.", "", name): t for name, t in state.items() if isinstance(t, Tensor)}
-    state = {name: tensor.float() if tensor.is_floating_point() else tensor for name, tensor in state.items()}
+    is_file = files.exists(path) and not files.is_dir(path)
+    content = weights.read(path if is_file else weights.model_file(path, weights.MODEL_FILES, offline))
+    state, config_file = weights.state_in(content), ""
     if any("embeddings.cls_token" in name for name in state):
-        state = _from_transformers(state)
-        beside = re.sub(r"[^/]*$", "config.json", file, count=1)
-        config_file = config_file or (beside if files.exists(beside) else "")
+        state, beside = from_transformers(state), re.sub(r"[^/]*$", "config.json", path, count=1)
+        config_file = beside * files.exists(beside) if is_file else weights.model_file(path, ["config.json"], offline)
     if getattr(state.get("patch_embed.proj.weight"), "ndim", 0) != 4:
         raise UserError(f"{path} is not a masked autoencoder's checkpoint: it has no patch projection")
     config, optimizer = text.read_json(config_file) if config_file else {}, content.get("optimizer")

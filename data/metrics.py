@@ -43,6 +43,13 @@ def write_evaluation(out_dir: str, scores: Mapping[str, Any]) -> None:
     text.write_json(files.join(out_dir, "eval.json"), _strict(scores))
 
 
+def lift(stage: str, out_dir: str) -> None:
+    """Make the results of a run's last stage those of the run."""
+    for name in ("config.json", "eval.json", "DONE"):
+        if files.exists(files.join(stage, name)):
+            files.write_bytes(files.join(out_dir, name), files.read_bytes(files.join(stage, name)))
+
+
 def read_rows(url: str) -> Iterator[dict[str, Any]]:
     with files.open_binary(url) as file:
         for line in file:

@@ -1,4 +1,4 @@
-"""The pictures that a run leaves behind: loss curves and sheets of captioned images."""
+"""The pictures that a run leaves behind: loss curves and sheets of captioned images, with boxes or heat maps."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import textwrap
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import numpy as np
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
 from . import images
@@ -42,6 +43,28 @@ def curves(rows: Iterable[dict[str, Any]]) -> bytes:
     buffer = io.BytesIO()
     figure.savefig(buffer, format="png", dpi=110)
     return buffer.getvalue()
+
+
+def with_boxes(image: Image.Image, boxes: Iterable[Sequence[float]], side: int = 300) -> Image.Image:
+    """The image, resized to fit `side`, with boxes [x, y, width, height] drawn on it."""
+    scale, image = side / max(image.size), ImageOps.contain(image, (side, side))
+    for x, y, width, height in boxes:
+        corners = [scale * value for value in (x, y, x + width, y + height)]
+        ImageDraw.Draw(image).rectangle(corners, outline=(255, 140, 0), width=side // 75)
+    return image
+
+
+def with_heat(image: Image.Image, heat: np.ndarray) -> Image.Image:
+    """Dark where a map of the image's size is cold."""
+    light = 0.2 + 0.8 * heat.clip(min=0) / max(heat.max(), 1e-30)
+    return Image.fromarray((np.asarray(image) * light[..., None]).astype(np.uint8))
+
+
+def side_by_side(*pair: Image.Image, side: int = 150) -> Image.Image:
+    canvas = Image.new("RGB", (len(pair) * (side + 6) - 6, side), "white")
+    for number, image in enumerate(pair):
+        canvas.paste(ImageOps.pad(image, (side, side), color="white"), (number * (side + 6), 0))
+    return canvas
 
 
 def sheet(cells: Sequence[tuple[Image.Image, str]], columns: int = 6, side: int = 150) -> bytes:

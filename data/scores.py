@@ -1,6 +1,6 @@
-"""Scorers for generated text, without Java: BLEU, NIST, ROUGE-L, CIDEr-D, TER and VQA accuracy.
+"""Scorers for generated text, without Java: BLEU, NIST, ROUGE-L, CIDEr-D, TER, VQA accuracy and recall.
 
-Each takes hypotheses and, for each, a group of references. All but TER and VQA accuracy are defined as in the E2E
+Most take hypotheses and, for each, a group of references. The first four are defined as in the E2E
 challenge's scorer (tuetschek/e2e-metrics), which follows mteval-v13a and COCO's caption scorer.
 """
 
@@ -11,9 +11,11 @@ import math
 import os
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from statistics import fmean
 from typing import Any
+
+import numpy as np
 
 PTB_TOKEN = re.compile(
     r"""\w+(?=n't\b) | n't\b | '(?:s|re|ve|ll|d|m)\b   # clitics
@@ -57,10 +59,10 @@ def _tokenized(hypotheses: Sequence[str], references: Sequence[Sequence[str]], l
     return [(tokens(guess), list(map(tokens, group))) for guess, group in zip(hypotheses, references)]
 
 
-def bleu(hypotheses: Sequence[str], references: Sequence[Sequence[str]], style: str = "e2e") -> float:
-    """Corpus BLEU-4 from 0 to 1, unsmoothed. The style "moses" is multi-bleu-detok's, which keeps case."""
+def bleu(hypotheses: Sequence[str], references: Sequence[Sequence[str]], style: str = "e2e", order: int = 4) -> float:
+    """Corpus BLEU from 0 to 1, unsmoothed. The style "moses" is multi-bleu-detok's, which keeps case."""
     pairs, logs = _tokenized(hypotheses, references, lower=style == "e2e"), []
-    for n in range(1, 5):
+    for n in range(1, order + 1):
         hits = sum(sum(_hits(guess, group, n).values()) for guess, group in pairs)
         counts = [len(guess) - n + 1 for guess, _ in pairs]
         total = sum(count for count in counts if count > 0 or style == "e2e")  # E2E's scorer adds negative ones too
@@ -146,16 +148,22 @@ def ter(hypotheses: Sequence[str], references: Sequence[Sequence[str]]) -> float
     )
 
 
-def cider(hypotheses: Sequence[str], references: Sequence[Sequence[str]]) -> list[float]:
-    """CIDEr-D of each hypothesis, from 0 to 10, with document frequencies taken from these references."""
-    guesses = [ptb_tokens(hypothesis) for hypothesis in hypotheses]
-    groups = [[ptb_tokens(reference) for reference in group] for group in references]
-    frequency = Counter(
-        gram for group in groups for gram in {g for tokens in group for n in range(1, 5) for g in ngrams(tokens, n)}
-    )
+def document_frequency(groups: Sequence[Sequence[Sequence[str]]]) -> Counter[tuple[str, ...]]:
+    return Counter(gram for group in groups for gram in {g for s in group for n in range(1, 5) for g in ngrams(s, n)})
+
+
+def cider(
+    hypotheses: Sequence[str],
+    references: Sequence[Sequence[str]],
+    tokenize: Callable[[str], list[str]] = ptb_tokens,
+    known: tuple[Mapping[tuple[str, ...], float], float] | None = None,
+) -> list[float]:
+    """CIDEr-D of each hypothesis, from 0 to 10. `known` is (document frequencies, documents), by default of these."""
+    guesses, groups = list(map(tokenize, hypotheses)), [list(map(tokenize, group)) for group in references]
+    frequency, documents = known or (document_frequency(groups), len(groups))
 
     def weights(tokens: list[str], n: int) -> dict[tuple[str, ...], float]:
-        return {g: count * math.log(len(groups) / max(1, frequency[g])) for g, count in ngrams(tokens, n).items()}
+        return {g: count * math.log(documents / max(1, frequency.get(g, 0))) for g, count in ngrams(tokens, n).items()}
 
     def similarity(guess: list[str], truth: list[str], n: int) -> float:
         ours, theirs = weights(guess, n), weights(truth, n)
@@ -167,6 +175,28 @@ def cider(hypotheses: Sequence[str], references: Sequence[Sequence[str]]) -> lis
         10 * sum(similarity(guess, truth, n) for truth in group for n in range(1, 5)) / (4 * len(group))
         for guess, group in zip(guesses, groups)
     ]
+
+
+def coco_scores(hypotheses: Sequence[str], references: Sequence[Sequence[str]]) -> dict[str, float]:
+    """Under pycocoevalcap's names, less METEOR and SPICE, which need Java."""
+    guesses = [" ".join(ptb_tokens(hypothesis)) for hypothesis in hypotheses]
+    groups = [[" ".join(ptb_tokens(reference)) for reference in group] for group in references]
+    bleus = {f"Bleu_{order}": bleu(guesses, groups, "moses", order) for order in range(1, 5)}
+    return {**bleus, "ROUGE_L": rouge_l(hypotheses, references), "CIDEr": fmean(cider(hypotheses, references))}
+
+
+def recalls(
+    texts_of: np.ndarray, images_of: np.ndarray, image_labels: np.ndarray, text_labels: np.ndarray
+) -> dict[str, float]:
+    """In percent, from each image's best texts and each text's best images, in order. Equal labels are a match."""
+    found = {}
+    for side, hits in [
+        ("txt", text_labels[texts_of] == image_labels[:, None]),
+        ("img", image_labels[images_of] == text_labels[:, None]),
+    ]:
+        at = {f"{side}_r{k}": 100 * float(hits[:, :k].any(1).mean()) for k in (1, 5, 10)}
+        found.update({**at, f"{side}_r_mean": fmean(at.values())})
+    return {**found, "r_mean": (found["txt_r_mean"] + found["img_r_mean"]) / 2}
 
 
 NUMBERS = {word: str(i) for i, word in enumerate("zero one two three four five six seven eight nine ten".split())}
@@ -193,10 +223,12 @@ def normalise_answer(answer: str) -> str:
     return " ".join(APOSTROPHES.get(word, NUMBERS.get(word, word)) for word in words if word not in ("a", "an", "the"))
 
 
-def vqa_accuracy(prediction: str, answers: Sequence[str]) -> float:
+def vqa_accuracy(prediction: str, answers: Sequence[str], official: bool = False) -> float:
     """From 0 to 1: the mean, leaving out each human answer in turn, of min(1, matches among the rest / 3).
 
-    Both sides are normalised, as in OpenFlamingo's evaluation.
+    Both sides are normalised, as in OpenFlamingo's evaluation. The `official` scorer only takes the punctuation out
+    of the human answers, and not even that if they all agree.
     """
-    matches = [normalise_answer(answer) == normalise_answer(prediction) for answer in answers]
+    normalise: Any = normalise_answer if not official else _without_punctuation if len(set(answers)) > 1 else str
+    matches = [normalise(answer) == normalise_answer(prediction) for answer in answers]
     return sum(min(1.0, (sum(matches) - own) / 3) for own in matches) / len(matches)

@@ -14,9 +14,10 @@ import os
 import random
 import re
 import struct
+import sys
 import tarfile
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import IO, NamedTuple
@@ -46,24 +47,30 @@ def expand_braces(pattern: str) -> list[str]:
     return [url for part in parts for url in expand_braces(pattern[: match.start()] + part + pattern[match.end() :])]
 
 
-def list_shards(pattern: str) -> list[str]:
-    """The shards named by a brace pattern, glob, folder or URL; several are joined with `::`."""
+def expand(pattern: str, is_wanted: Callable[[str], bool]) -> list[str]:
+    """The files named by a brace pattern, glob, folder or URL; several are joined with `::`."""
     if pattern.startswith("pipe:"):
         raise UserError("pipe: commands are not run; give the URL itself, such as s3://bucket/{000..099}.tar")
     urls = []
     for url in (url for part in pattern.split("::") for url in expand_braces(part)):
-        fs, path = files.locate(url)
-        if not url.endswith(SUFFIXES) and fs.isdir(path):
-            found = [files.join(url, name) for name in files.names_in(url) if name.endswith(SUFFIXES)]
-        elif re.search(r"[*?[]", url) and not fs.exists(path):
-            found = [p if files.is_local(url) else fs.unstrip_protocol(p) for p in sorted(fs.glob(path))]
-            found = [name for name in found if name.endswith(SUFFIXES)]
+        if not url.endswith(SUFFIXES) and files.is_dir(url):
+            found = [files.join(url, name) for name in files.names_in(url) if is_wanted(name)]
+        elif re.search(r"[*?[]", url) and not files.exists(url):
+            fs, path = files.locate(url)
+            found = [
+                p if files.is_local(url) else fs.unstrip_protocol(p) for p in sorted(fs.glob(path)) if is_wanted(p)
+            ]
         else:
             found = [url]
         if not found:
-            raise UserError(f"no .tar files in {url}; `python -m data.convert --help` shows how to make them")
+            kind = "data" if is_wanted("x.jsonl") else ".tar"
+            raise UserError(f"no {kind} files in {url}; `python -m data.convert --help` shows how to make them")
         urls += found
     return urls
+
+
+def list_shards(pattern: str) -> list[str]:
+    return expand(pattern, lambda name: name.endswith(SUFFIXES))
 
 
 def _split_name(member: tarfile.TarInfo) -> tuple[str, str] | None:
@@ -110,7 +117,7 @@ class Shard(NamedTuple):
     cached: str  # the path in the cache, less its suffix: .index, and .tar if the shard is gzipped
 
     @classmethod
-    def find(cls, url: str) -> Shard:
+    def find(cls, url: str, folder: str = "index-1") -> Shard:
         fs, path = files.locate(url)
         try:
             info = fs.info(path)
@@ -120,7 +127,7 @@ class Shard(NamedTuple):
             raise UserError(f"cannot read {url}: {first_line(error)}") from None
         version = [info.get(field) for field in ("size", "mtime", "ETag", "LastModified", "created")]
         name = hashlib.sha256(repr([fs.unstrip_protocol(path), version]).encode()).hexdigest()[:32]
-        return cls(url, info["size"], str(files.cache_dir() / "index-1" / name[:2] / name))
+        return cls(url, info["size"], str(files.cache_dir() / folder / name[:2] / name))
 
     def build_index(self) -> None:
         if os.path.exists(self.cached + ".index"):  # another rank was faster
@@ -149,17 +156,21 @@ class Shards:
     """Random access to the samples of a set of shards. Memory grows with the number of shards, not of samples."""
 
     def __init__(self, pattern: str, progress: bool = True) -> None:
-        from tqdm import tqdm
-
-        with ThreadPoolExecutor(1 if files.is_local(pattern) else 16) as pool:
-            self.shards = list(pool.map(Shard.find, list_shards(pattern)))
-            new = [shard for shard in self.shards if not os.path.exists(shard.cached + ".index")]
-            random.Random().shuffle(new)  # ranks that share a cache then share the work
-            work = pool.map(Shard.build_index, new)
-            list(tqdm(work, "indexing shards", len(new), leave=False, delay=1, disable=not progress))
-        self.counts = [os.path.getsize(shard.cached + ".index") // RANGE.size for shard in self.shards]
+        self.index(list_shards(pattern), Shard.find, progress)
         if not any(count and shard.byte_range(0)[1] != BROKEN for shard, count in zip(self.shards, self.counts)):
             raise UserError(f"no samples in {pattern}; expected tar files with members such as 0001.jpg and 0001.txt")
+
+    def index(self, urls: list[str], find: Callable[[str], Shard], progress: bool) -> None:
+        from tqdm import tqdm
+
+        with ThreadPoolExecutor(1 if files.is_local(urls[0]) else 16) as pool:
+            self.shards = list(pool.map(find, urls))
+            new = [shard for shard in self.shards if not os.path.exists(shard.cached + ".index")]
+            random.Random().shuffle(new)  # ranks that share a cache then share the work
+            work = pool.map(lambda shard: shard.build_index(), new)
+            pause = 0.5 if sys.stderr.isatty() else 30  # seconds between two reports
+            list(tqdm(work, "indexing shards", len(new), False, mininterval=pause, delay=pause, disable=not progress))
+        self.counts = [os.path.getsize(shard.cached + ".index") // RANGE.size for shard in self.shards]
 
     def fingerprint(self) -> str:
         """Equal for the same shards in another folder, so that data may move between two starts of a run."""

@@ -9,7 +9,7 @@ import os
 import pathlib
 import pickle
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import IO, Any
@@ -17,22 +17,18 @@ from typing import IO, Any
 import safetensors.torch
 import torch
 
-from . import files
+from . import files, pickles
 from .errors import UserError, first_line, some
 
+MODEL_FILES = ("model.safetensors", "pytorch_model.bin")
 HARMLESS = [argparse.Namespace, pathlib.PosixPath]  # what training scripts save beside their weights
 
 
-class _Unpickler(pickle.Unpickler):
-    ALLOWED = re.compile(
-        r"collections.OrderedDict|argparse.Namespace|pathlib.PosixPath"
-        r"|torch._utils._rebuild_(tensor_v2|parameter)|torch.(Size|b?float\d+|u?int\d+)"
+class _Unpickler(pickles.Restricted):
+    ALLOWED = (
+        r"collections\.OrderedDict|argparse\.Namespace|pathlib\.PosixPath"
+        r"|torch\._utils\._rebuild_(tensor_v2|parameter)|torch\.(Size|b?float\d+|u?int\d+)"
     )
-
-    def find_class(self, module: str, name: str) -> Any:
-        if not self.ALLOWED.fullmatch(f"{module}.{name}"):
-            raise pickle.UnpicklingError(f"unsupported global {module}.{name}")
-        return super().find_class(module, name)
 
 
 def _unpickle(file: IO[bytes]) -> Any:
@@ -65,7 +61,33 @@ def read(url: str) -> dict[str, Any]:
     return content
 
 
-def write(url: str, state: dict[str, Any]) -> None:
+def state_in(content: dict[str, Any]) -> dict[str, torch.Tensor]:
+    """The weights in a training script's file, in float32 and without DDP's prefix."""
+    state = content["model"] if isinstance(content.get("model"), dict) else content
+    tensors = {re.sub(r"^module\.", "", str(name)): t for name, t in state.items() if isinstance(t, torch.Tensor)}
+    return {name: tensor.float() if tensor.is_floating_point() else tensor for name, tensor in tensors.items()}
+
+
+def model_file(name: str, choices: Sequence[str], offline: bool) -> str:
+    """The first of some files that a model has, given by folder or hub name."""
+    found = next(filter(files.exists, (files.join(name, file) for file in choices)), "")
+    if found:
+        return found
+    if files.exists(name):
+        raise UserError(f"{name} holds no {choices[0]}")
+    if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) or name.endswith((".pth", ".pt", ".th", ".bin", ".safetensors")):
+        raise UserError(f"{name} does not exist")
+    for file in choices:
+        try:
+            from huggingface_hub import hf_hub_download
+
+            return hf_hub_download(name, file, local_files_only=offline)
+        except Exception as error:  # hub and network errors share no base class
+            problem = first_line(error)
+    raise UserError(f"{name} does not exist here, and cannot be downloaded: {problem}")
+
+
+def write(url: str, state: Any) -> None:
     with files.create(url) as file:
         torch.save(state, file)
 

@@ -32,6 +32,7 @@ class Recipe:
     other_model: str  # a change that a resume must refuse
     other_data: str  # the same, for the data
     data_flag: str  # takes the path of the training data
+    one_update: str = ""  # where a step may have several updates: flags that leave it one
 
 
 RECIPES = {
@@ -59,6 +60,15 @@ RECIPES = {
         "--crop_scale 0.5",
         "--data_path",
     ),
+    "xvlm": Recipe(
+        "train_xvlm",
+        "--global_batch 12 --group_size 3 --batch_size 12 --max_images 8 --eval_samples 6 --batch_size_test 3 --k_test 2 --warmup_steps 1",
+        "--batch_size 3 --max_images 2",
+        "--embed_dim 8",
+        "--max_tokens 6",
+        "--train_file",
+        "--iter_perc 0",
+    ),
 }
 if sys.version_info < (3, 11):  # under the Poplar SDK's Python
     RECIPES = {"mae": RECIPES["mae"]}
@@ -68,6 +78,9 @@ FORKS.set_forkserver_preload(
     [
         *(recipe.module for recipe in RECIPES.values()),
         *(f"transformers.models.{name}.modeling_{name}" for name in ("gpt_neox", "gpt2", "vit")),
+        "transformers.models.bert.tokenization_bert",
+        "timm.data",
+        "timm.models.swin_transformer",
         "transformers.models.auto.tokenization_auto",
         "transformers.models.auto.modeling_auto",
         "torch.distributed.fsdp",

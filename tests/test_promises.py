@@ -91,11 +91,11 @@ def test_killed_from_outside_again_and_again(recipe, unbroken, tmp_path):
 
 
 def test_fp16_resumes_with_its_loss_scale(recipe, unbroken, tmp_path):
-    flags, overflow = "--precision fp16 --steps 3", before_update(poison_last_rank, [1])
+    flags, overflow = f"--precision fp16 --steps 3 {recipe.one_update}", before_update(poison_last_rank, [1])
     demo(recipe, tmp_path / "whole", flags, patch=overflow).succeeds()
     scales = column(tmp_path / "whole", "loss_scale")
     assert scales[1] == scales[0] / 2
-    assert column(tmp_path / "whole")[0] == pytest.approx(column(unbroken(recipe))[0], rel=1e-2)
+    assert column(tmp_path / "whole")[0] == pytest.approx(column(unbroken(recipe, recipe.one_update))[0], rel=1e-2)
     shutil.copytree(tmp_path / "whole", tmp_path / "resumed")
     shutil.rmtree(checkpoints.folder_for(str(tmp_path / "resumed"), 3))
     demo(recipe, tmp_path / "resumed", flags).succeeds()
@@ -193,8 +193,8 @@ def test_one_rank_asked_to_stop_stops_all(recipe, unbroken, tmp_path, cause):
 @pytest.mark.parametrize("flags", ["", FSDP])
 def test_one_ranks_bad_gradient_makes_all_skip(recipe, tmp_path, flags):
     patch = before_update(poison_last_rank, [3])
-    demo(recipe, tmp_path / "two", flags, ranks=2, patch=patch).succeeds()
-    demo(recipe, tmp_path / "one", patch=patch).succeeds()
+    demo(recipe, tmp_path / "two", f"{flags} {recipe.one_update}", ranks=2, patch=patch).succeeds()
+    demo(recipe, tmp_path / "one", recipe.one_update, patch=patch).succeeds()
     assert column(tmp_path / "two", "skipped_updates") == [0, 0, 1, 1, 1, 1]
     assert column(tmp_path / "two", "grad_norm")[2] is None
     assert column(tmp_path / "two") == pytest.approx(column(tmp_path / "one"), abs=1e-4)

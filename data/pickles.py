@@ -1,0 +1,31 @@
+"""Other projects' pickles of plain data, read without running any of their code."""
+
+from __future__ import annotations
+
+import io
+import pickle
+import re
+from typing import IO, Any
+
+from . import files
+from .errors import UserError, first_line
+
+
+class Restricted(pickle.Unpickler):
+    ALLOWED = r"collections\.(defaultdict|OrderedDict|Counter)|(__builtin__|builtins)\.(float|int|list|set|dict)"
+
+    def __init__(self, file: IO[bytes], encoding: str = "latin-1") -> None:
+        super().__init__(file, encoding=encoding)
+
+    def find_class(self, module: str, name: str) -> Any:
+        if not re.fullmatch(self.ALLOWED, f"{module}.{name}"):
+            raise pickle.UnpicklingError(f"unsupported global {module}.{name}")
+        return super().find_class(module, name)
+
+
+def read(url: str) -> Any:
+    content = files.read_bytes(url)
+    try:
+        return Restricted(io.BytesIO(content)).load()
+    except Exception as error:  # a damaged pickle raises nearly anything
+        raise UserError(f"cannot load {url}: {first_line(error)}; only plain data is unpickled") from None

@@ -1,0 +1,138 @@
+"""A whole MAE update beside transformers' ViTMAE, and one loader worker beside torchvision's ImageFolder pipeline.
+
+    .venv/bin/python tests/bench/mae.py [--photos FOLDER] [--device cuda]
+
+ViT-B in float32 on batches of 8; both sides use the fused AdamW. The loaders read JPEGs of ImageNet's typical size,
+500 x 375 at quality 92, made from --photos or else from noise.
+"""
+
+import functools
+import tempfile
+import time
+from pathlib import Path
+from statistics import median
+
+import compare  # first: it puts the repository on the path
+import numpy as np
+import torch
+from PIL import Image
+
+import common
+import train_mae_ipu as recipe
+from data import crops, imagesets, mae, weights
+from data.order import Order, Tally, generator
+from data.views import Batch, Views
+
+BATCH, LR, PHOTOS = 8, 1e-4, 256
+
+
+def configure(folder, *flags):
+    return recipe.parse_config(
+        [f"--out_dir={folder}", "--generated_data", "--precision=fp32", "--norm_pix_loss", *flags]
+    )
+
+
+def draw(number, batch):
+    rng = generator(number)
+    return torch.from_numpy(rng.randint(0, 256, (batch, 224, 224, 3), np.uint8)), torch.from_numpy(rng.rand(batch, 196))
+
+
+def ours(folder, batch, device):
+    cfg = configure(folder, f"--init={folder}/model", f"--batch_size={batch}")
+    with common.processes(device) as device:
+        steps = recipe.TorchSteps(cfg, recipe.build_model(cfg, recipe.find_start(cfg)), recipe.Plan(cfg, batch), device)
+    progress = common.Progress()
+
+    def update(number):
+        pixels, noise = draw(number, batch)
+        micro_batch = common.to_device(Batch(pixels, noise.argsort().int(), None, Tally()), device)
+        return [steps.update([micro_batch], [], LR, progress, None)["loss"]]
+
+    return update
+
+
+def peer(folder, batch, device):
+    from transformers import ViTMAEForPreTraining
+
+    torch.backends.cuda.matmul.allow_tf32 = True  # as on our side
+    model = weights.pretrained(ViTMAEForPreTraining, f"{folder}/model").to(device).train()
+    for name, p in model.named_parameters():
+        p.requires_grad_("pos_embed" not in name and "position_embeddings" not in name)
+    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], LR, (0.9, 0.95), fused=True)
+
+    def update(number):
+        pixels, noise = draw(number, batch)
+        pixels = ((pixels / 255 - torch.tensor(crops.MEAN)) / torch.tensor(crops.STD)).permute(0, 3, 1, 2)
+        loss = model(pixels.contiguous().to(device), noise=noise.to(device)).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return [loss.item()]
+
+    return update
+
+
+def write_photos(folder, source):
+    found = (
+        sorted(path for path in Path(source).rglob("*") if path.suffix.lower() in (".jpg", ".jpeg")) if source else []
+    )
+    (folder / "class").mkdir(parents=True)
+    for i in range(PHOTOS):
+        noise = Image.fromarray(generator(i).randint(0, 256, (94, 125, 3), np.uint8))
+        image = Image.open(found[i % len(found)]).convert("RGB") if found else noise
+        image.resize((500, 375), Image.Resampling.BICUBIC).save(folder / "class" / f"{i}.jpg", quality=92)
+    return sum(path.stat().st_size for path in folder.rglob("*.jpg")) / PHOTOS
+
+
+def compare_loaders(folder, source, rounds):
+    from torchvision import datasets, transforms
+
+    size = write_photos(folder, source)
+    torch.set_num_threads(1)  # as in a worker
+    steps = [transforms.RandomResizedCrop(224, (0.2, 1.0), interpolation=3), transforms.RandomHorizontalFlip()]
+    as_floats = [transforms.ToTensor(), transforms.Normalize(crops.MEAN, crops.STD)]
+    views = Views(imagesets.Folder(str(folder)), "photos", Order([PHOTOS], 0), True, 224, patches=196)
+
+    def torchvision(last_steps):
+        dataset = datasets.ImageFolder(folder, transforms.Compose([*steps, *last_steps]))
+        return lambda: list(torch.utils.data.DataLoader(dataset, 64, shuffle=True))
+
+    sides = {
+        "nanorecipes": lambda: [views(range(i, i + 64)) for i in range(0, PHOTOS, 64)],
+        "torchvision, float32": torchvision(as_floats),
+        "torchvision, uint8": torchvision([transforms.PILToTensor()]),
+    }
+    rates = {name: [] for name in sides}
+    for _ in range(rounds):
+        for name, side in sides.items():
+            start = time.perf_counter()
+            side()
+            rates[name].append(PHOTOS / (time.perf_counter() - start))
+    print(f"\nMAE, one loader worker, JPEGs of {size / 1000:.0f} kB")
+    for name, rate in rates.items():
+        ratio = median(np.divide(rates["nanorecipes"], rate))
+        print(
+            f"  {name:<24} {median(rate):7.0f} images/s"
+            + (f"; nanorecipes is {ratio:.2f}x as fast" * (name != "nanorecipes"))
+        )
+
+
+def main():
+    parser = compare.parser(__doc__)
+    parser.add_argument("--photos", default="", help="a folder of JPEGs, such as COCO's")
+    parser.add_argument("--batch", type=int, default=BATCH)
+    parser.add_argument("--case", choices=["update", "loader"], nargs="+", default=["update", "loader"])
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        if "update" in args.case:
+            cfg = configure(folder)
+            mae.write_transformers(f"{folder}/model", recipe.build_model(cfg, recipe.Start()).state_dict(), vars(cfg))
+            sides = {"nanorecipes": ours, "transformers": peer}
+            builders = {name: functools.partial(side, folder, args.batch, args.device) for name, side in sides.items()}
+            compare.compare("MAE, an update", builders, args.device, args.rounds)
+        if "loader" in args.case:
+            compare_loaders(Path(folder, "photos"), args.photos, args.rounds)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,5 @@
+import enum
+
+
+class AccumulateOuterFragmentSchedule(enum.IntEnum):
+    Scheduler, Serial, OverlapCycleOptimized, OverlapMemoryOptimized = range(4)

@@ -1,0 +1,53 @@
+"""PopTorch's loader with its pitfalls: the asynchronous modes read a pickled copy, and overwrite earlier batches."""
+
+import itertools
+import os
+import pickle
+
+import torch
+
+from . import api
+from .options import DataLoaderMode, use
+
+ASYNC_OPTIONS = "poptorch.AsynchronousDataAccessor.__init__"
+running = set()  # asynchronous loaders that have not been terminated
+
+
+@api.stands_for("poptorch.DataLoader")
+class DataLoader:
+    def __init__(
+        self,
+        options,
+        dataset,
+        batch_size=1,
+        num_workers=0,
+        auto_distributed_partitioning=True,
+        mode=DataLoaderMode.Sync,
+        async_options=None,
+        rebatched_worker_size=None,
+        **kwargs,
+    ):
+        accumulation, replicas = use(options)
+        self.combined, self.mode = batch_size * accumulation * replicas, mode
+        assert "OMPI_COMM_WORLD_SIZE" not in os.environ or not auto_distributed_partitioning, "it would be reshuffled"
+        assert (rebatched_worker_size or 0) <= self.combined, "rebatched_worker_size exceeds the combined batch"
+        assert mode == DataLoaderMode.AsyncRebatched or not rebatched_worker_size
+        assert mode != DataLoaderMode.Sync or not async_options
+        api.check_call(ASYNC_OPTIONS, [dataset], async_options or {})
+        if mode != DataLoaderMode.Sync:
+            dataset, kwargs = pickle.loads(pickle.dumps((dataset, kwargs)))
+            running.add(self)
+        size = rebatched_worker_size or self.combined
+        self.loader = torch.utils.data.DataLoader(dataset, size, num_workers=num_workers, **kwargs)
+        options.values["loader_mode"] = mode
+
+    def __iter__(self):
+        samples, ring = (sample for part in self.loader for sample in zip(*part)), None
+        for _ in range(len(self.loader.dataset) // self.combined):
+            batch = [torch.stack(column) for column in zip(*itertools.islice(samples, self.combined))]
+            if self.mode != DataLoaderMode.Sync:
+                batch = ring = [old.copy_(new) for old, new in zip(ring, batch)] if ring else batch
+            yield batch
+
+    def terminate(self):
+        running.discard(self)

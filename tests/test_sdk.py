@@ -1,0 +1,26 @@
+"""MAE on the Poplar SDK's Python 3.8 and torch 2.0.1, in the environment that tests/services.sh makes."""
+
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+from harness import ROOT
+
+PYTHON = Path(os.environ.get("SDK_VENV") or ROOT / ".venv-sdk", "bin", "python")
+ON_TORCH = "killed_from_outside or other_modes or metas_file or pickled_code or probe_trains or help_documents"
+
+pytestmark = [pytest.mark.sdk, pytest.mark.skipif(not PYTHON.exists(), reason="run tests/services.sh first")]
+
+
+@pytest.mark.parametrize(
+    "selection",
+    [["test_mae_ipu.py"], ["test_promises.py", "test_command_line.py", "test_mae.py", "-k", ON_TORCH]],
+    ids=["ipu", "torch"],
+)
+def test_passes_under_the_sdks_versions(selection, tmp_path):
+    versions = "import sys, torch; assert sys.version_info[:2] == (3, 8) and torch.__version__.startswith('2.0.1')"
+    subprocess.run([PYTHON, "-c", versions], check=True)
+    command = [PYTHON, "-m", "pytest", "-q", "-p", "no:cacheprovider", f"--basetemp={tmp_path}", *selection]
+    result = subprocess.run(command, cwd=ROOT / "tests", capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stdout[-8000:] + result.stderr[-2000:]
