@@ -462,6 +462,13 @@ def parallelize(model: nn.Module, blocks: Sequence[nn.Module], cfg: Any, device:
     return model
 
 
+def _share_statistics(model: nn.Module) -> None:
+    """Give every rank the BatchNorm statistics of rank 0, which are those that get saved."""
+    for module in model.modules() if world_size() > 1 else []:
+        for statistic in module.buffers() if isinstance(module, (nn.BatchNorm1d, nn.BatchNorm2d)) else []:
+            dist.broadcast(statistic, 0)
+
+
 def _recompute(forward: Callable[..., T], *args: Any, **kwargs: Any) -> T:
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
@@ -489,6 +496,7 @@ def sync_gradients(parallel: Any, last: bool) -> Any:
 def evaluating(model: Any, cfg: Any, device: torch.device) -> Iterator[None]:
     """Eval mode without gradients. A sharded model is gathered, so ranks may do different amounts of work."""
     units = [module for module in model.modules() if hasattr(module, "unshard")]
+    _share_statistics(model)
     if units:
         model._get_fsdp_state()._lazy_init()  # or the first block to run would take itself for the root
     for unit in units:
@@ -692,9 +700,8 @@ def update(
     progress.failures = 0 if finite else progress.failures + (not overflow)
     progress.counts["skipped_updates"] += not finite
     if not finite and not overflow:
-        say(
-            f"update {progress.step + (not ends_step)} skipped: loss {row['loss']:.4g}, gradient norm {row['grad_norm']:.4g}"
-        )
+        number = progress.step + (not ends_step)
+        say(f"update {number} skipped: loss {row['loss']:.4g}, gradient norm {row['grad_norm']:.4g}")
     if progress.failures >= MAX_FAILURES:
         raise UserError(f"{progress.failures} updates in a row were not finite; checkpoints are kept. Try a lower --lr")
     return row
@@ -783,9 +790,11 @@ def save_checkpoint(
     optimizer: torch.optim.Optimizer | dict[str, Tensor] | None,
     progress: Progress,
     identity: Mapping[str, Any],
+    milestone: int = 0,
 ) -> str:
-    """Save the model's tensors `names` and the optimizer, then prune. Every rank calls this; rank 0 writes.
+    """Save the model's tensors `names` and the optimizer, then prune, sparing multiples of `milestone`.
 
+    Every rank calls this; rank 0 writes.
     An optimizer that is not torch's is given as its named tensors. Without any, these are the best weights so far,
     and they replace those in <out_dir>/best.
     """
@@ -812,7 +821,7 @@ def save_checkpoint(
         if rank() == 0:
             checkpoints.write(folder, groups, meta)
             if not progress.failures:  # while updates fail, the older checkpoints may be the only good ones
-                checkpoints.prune(run, progress.step, keep)
+                checkpoints.prune(run, progress.step, keep, milestone)
     except UserError as error:
         problem = str(error)
         with suppress(UserError, OSError):

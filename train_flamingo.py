@@ -3,9 +3,12 @@
     python train_flamingo.py                                         # the demo: no network, no files
     torchrun --nproc_per_node 8 train_flamingo.py --preset 4b --laion_shards 'laion/{000..999}.tar' --mmc4_shards mmc4/
     python train_flamingo.py --mode sample --out_dir runs/mine --images cat.jpg --prompt '<image>A photo of'
+    python train_flamingo.py --arch grounded --preset demo           # a model that points at what it names
 
-Alayrac et al. 2022, as built by OpenFlamingo (Awadalla et al. 2023), whose flags and files work here.
-Sections: config, towers, model, loss, generation, set-up, evaluation, sampling and export, the loop, main.
+Alayrac et al. 2022, as built by OpenFlamingo (Awadalla et al. 2023), whose flags and files work here; and with
+--arch grounded, CoVLM (Li et al. 2023).
+Sections: config, towers, model, loss, generation, the grounded model, set-up, evaluation, sampling and export,
+the loop, main.
 """
 
 from __future__ import annotations
@@ -16,32 +19,42 @@ import inspect
 import math
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+import string
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, fields
 from pathlib import Path
+from statistics import fmean
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from PIL import Image
 from torch import Tensor, nn
 
 if TYPE_CHECKING or not __package__:  # a plain file in a clone
     import common
-    from data import batches, checkpoints, fewshot, files, images, layouts, openflamingo, shapes, text, weights
+    from data import batches, boxes, checkpoints, covlm, crops, fewshot, files, images, layouts, openflamingo
+    from data import pointing, shape_phrases, shapes, text, weights
     from data.batches import Batch
-    from data.errors import UserError, blame, exit_on_user_error
-    from data.order import Tally, generator
+    from data.errors import Rejected, UserError, blame, exit_on_user_error
+    from data.marks import MAX_BOXES, Marks, Style, Writer
+    from data.order import Tally, generator, subset
     from data.packing import Runs
+    from data.rows import Regions, RowBuilder, Rows, squash
     from data.sequences import IMAGE, DocumentRules, Vocabulary
     from data.streams import BatchBuilder, Reader, Stream
 else:  # installed as nanorecipes
     from . import common
-    from .data import batches, checkpoints, fewshot, files, images, layouts, openflamingo, shapes, text, weights
+    from .data import batches, boxes, checkpoints, covlm, crops, fewshot, files, images, layouts, openflamingo
+    from .data import pointing, shape_phrases, shapes, text, weights
     from .data.batches import Batch
-    from .data.errors import UserError, blame, exit_on_user_error
-    from .data.order import Tally, generator
+    from .data.errors import Rejected, UserError, blame, exit_on_user_error
+    from .data.marks import MAX_BOXES, Marks, Style, Writer
+    from .data.order import Tally, generator, subset
     from .data.packing import Runs
+    from .data.rows import Regions, RowBuilder, Rows, squash
     from .data.sequences import IMAGE, DocumentRules, Vocabulary
     from .data.streams import BatchBuilder, Reader, Stream
 
@@ -60,14 +73,15 @@ class Config:
     mode: Literal["train", "eval", "sample", "export"] = "train"  # what to do
     out_dir: str = ""  # folder or URL, resumed if it has a checkpoint; default: --run_name, or one in runs/
     run_name: str = ""  # the run's name in wandb
-    init: str = ""  # starting weights: a run or checkpoint of ours, or an OpenFlamingo file
+    init: str = ""  # starting weights: a run or checkpoint of ours, or the original project's file
     init_partial: bool = False  # let --init leave out, and list, the tensors that do not fit
     resume_from_checkpoint: str = ""  # like --init, but with the optimizer and the step
+    restart: bool = False  # take only the weights from --resume_from_checkpoint
     seed: int = 42  # of the initial weights, the sample order and the demonstrations
     offline: bool = False  # use local model files only, and keep wandb offline
 
     # Model
-    arch: Literal["openflamingo"] = "openflamingo"  # the architecture
+    arch: Literal["openflamingo", "grounded"] = "openflamingo"  # grounded is CoVLM; it has defaults of its own
     vision_encoder_path: str = "ViT-L-14"  # an open_clip name or config file, or a transformers hub name or folder
     vision_encoder_pretrained: str = "openai"  # open_clip only: its weights, by tag or file; empty for random ones
     vision_tokens: Literal["pre_ln", "post_ln"] = "pre_ln"  # open_clip only: before or after its last norm
@@ -146,11 +160,54 @@ class Config:
     max_new_tokens: int | None = None  # default: 20, and 5 in VQA
     length_penalty: float = 0.0  # a finished beam's score is divided by its length to this power
 
+    # Only for --arch grounded: the model
+    add_visual_token: bool = False  # ask a detector for boxes; otherwise they are spelled as location tokens
+    location_token_num: int = 1000  # that many
+    add_box: bool = False  # feed each box's features back into the text
+    use_format_v2: bool = False  # three of four phrases get their box before their words, not after
+    no_visual: bool = False  # all phrases do
+    no_previsual: bool = False  # with --no_visual: phrases are only marked, and there are no boxes
+    roi_align: bool = False  # a box is a grid of vectors, not their mean
+    roi_output_size: int = 4  # that grid's side
+    add_pe: bool = False  # add an embedding of its corners to a box's vectors
+    apply_mask: bool = False  # a phrase that follows its box sees nothing earlier
+    relation: bool = False  # also classify the relations between phrases that the shards state
+    relation_classes: int = 50  # how many there are
+    head_width: int | None = None  # the detector's channels; default: as in --init, or 256
+    use_sam: Literal["none", "vit_b", "vit_l", "vit_h"] = "none"  # Segment Anything's encoder as the tower
+    lora: bool = False  # train adapters in the language model's attention, and neither it nor the tower
+    lora_r: int = 16  # their rank
+    fix_ffn: bool = False  # do not train the language model's MLPs
+    freeze_vision_encoder: bool = False  # do not train the tower
+    reset_llm: bool = False  # do not take the language model from the starting checkpoint
+
+    # Only for --arch grounded: data, losses and evaluation
+    instruct: bool = False  # --laion_shards holds conversations
+    max_length: int = 608  # tokens in a row; the batch sizes count rows
+    samples_per_row: int | None = None  # captions tried for a row; default: as many as fit with 24 tokens each
+    single: bool = False  # one caption in a row
+    texts_per_row: int = 4  # documents tried for a row of plain text
+    expand: bool = False  # half of the phrases take their long_span
+    longer_previsual: bool = False  # all do
+    delete_contained: bool = False  # of two nested phrases keep the longer, not the shorter
+    prob_ground: float = 1.0  # chance that a sample keeps its boxes
+    only_grounded_sample: bool = False  # leave out samples without any box
+    loss_multiplier_det: float = 1.0  # weight of the detector's loss
+    loss_multiplier_rel: float = 1.0  # weight of the relations' loss
+    joint_batch_norm: bool = False  # normalise both kinds of query together, as at inference; the original does not
+    attn_reg: Literal["none", "l1", "l2"] = "none"  # a penalty on the detector's scores, or on their squares
+    loss_multiplier_attn: float = 1.0  # its weight
+    optimizer: Literal["adamw", "sgd"] = "adamw"  # sgd has no momentum and no decay
+    eval_refcoco: str = ""  # referring expressions: the original's TSV, or JSON from data.convert_tasks
+    eval_aro: str = ""  # ARO's visual_genome_relation.json
+    eval_cola: str = ""  # Cola's pairs of images and captions
+
     # Logging and checkpoints
     log_every: int = 100  # updates between rows of metrics.jsonl
     eval_every: int = 0  # updates between held-out losses; 0 for only at the end
     save_every: int | None = None  # updates between checkpoints; default: an epoch, or 1000 with --steps
     keep_checkpoints: int = 0  # how many of the newest to keep; 0 for all
+    skip_delete_pattern: int = 0  # also keep the checkpoints of this number's multiples
     wandb: bool = False  # log to Weights & Biases
     wandb_project: str = ""  # its project
     wandb_entity: str = ""  # its team
@@ -174,6 +231,16 @@ OLD_FLAGS = {
     "logging_steps": common.OldFlag("log_every"),
     "report_to_wandb": common.OldFlag("wandb"),
     "delete_previous_checkpoint": common.OldFlag("keep_checkpoints", 1),
+    "num_steps": common.OldFlag("steps"),
+    "save_interval": common.OldFlag("save_every"),
+    "checkpoint_activations": common.OldFlag("gradient_checkpointing"),
+    "caption_shards": common.OldFlag("laion_shards"),
+    "batch_size_caption": common.OldFlag("batch_size_laion"),
+    "loss_multiplier_caption": common.OldFlag("loss_multiplier_laion"),
+    "vis_embed_size": common.OldFlag(kind="int", notice="the tower decides"),
+    "use_media_placement_augmentation": common.OldFlag(notice="the original refuses it"),
+    "enhance_data": common.OldFlag(notice="the original refuses it"),
+    "ddp": common.OldFlag("parallel", "ddp"),
     "fsdp": common.OldFlag("parallel", "fsdp"),
     "fsdp_sharding_strategy": common.OldFlag(kind='Literal["full", "hybrid"]'),
     "fsdp_use_orig_params": common.OldFlag(notice="FSDP2 always keeps the original parameters"),
@@ -253,8 +320,96 @@ PRESETS: dict[str, dict[str, Any]] = {
     "9b": dict(PUBLISHED, lm_path="anas-awadalla/mpt-7b", cross_attn_every_n_layers=4),
 }
 
+GROUNDED_DEMO = files.cache_dir() / "grounded-demo-1"
+GROUNDED_DEFAULTS = dict(  # of CoVLM's script, where they differ from OpenFlamingo's
+    vision_encoder_path="ViT-B-16",
+    vision_encoder_pretrained="laion2b_s34b_b88k",
+    steps=300_000,
+    log_every=10,
+    weight_decay=0.05,
+    skip_delete_pattern=1500,
+    parallel="fsdp",
+    flip=False,
+    vqa_prompt="Question: {question} Short answer:",
+    num_beams=5,
+    length_penalty=-1.0,
+)
+POINTING = dict(add_visual_token=True, add_box=True, use_format_v2=True, expand=True)  # as in every published run
+COVLM = dict(
+    POINTING,
+    vision_encoder_path="ViT-L-14",
+    vision_encoder_pretrained="datacomp_xl_s13b_b90k",
+    warmup_steps=1000,
+    loss_multiplier_det=0.025,
+    gradient_checkpointing=True,
+    dataset_resampled=True,
+    save_every=100,
+    keep_checkpoints=1,
+    skip_delete_pattern=1000,
+)
+GROUNDED_PRESETS: dict[str, dict[str, Any]] = {
+    "demo": dict(
+        POINTING,
+        vision_encoder_path=f"{GROUNDED_DEMO}/vision",
+        lm_path=f"{GROUNDED_DEMO}/lm",
+        head_width=32,
+        joint_batch_norm=True,
+        laion_shards=f"{GROUNDED_DEMO}/captions/train",
+        val_laion_shards=f"{GROUNDED_DEMO}/captions/val",
+        eval_refcoco=f"{GROUNDED_DEMO}/refcoco.tsv",
+        max_length=80,
+        samples_per_row=2,
+        steps=800,
+        global_batch=16,
+        batch_size_laion=16,
+        batch_size_pile=4,
+        eval_batch_size=50,
+        lr=2e-3,
+        lr_scheduler="cosine",
+        warmup_steps=50,
+        loss_multiplier_det=0.25,
+        log_every=50,
+        eval_every=250,
+        save_every=250,
+        keep_checkpoints=2,
+        workers=0,
+        parallel="ddp",
+    ),
+    "small": dict(
+        POINTING,
+        vision_encoder_path="facebook/dinov2-small",
+        lm_path="EleutherAI/pythia-70m",
+        image_size=112,
+        lora=True,
+        head_width=64,
+        joint_batch_norm=True,
+        max_length=256,
+        samples_per_row=2,
+        steps=500,
+        batch_size_laion=8,
+        batch_size_pile=1,
+        lr=1e-3,
+        lr_scheduler="cosine",
+        warmup_steps=20,
+        loss_multiplier_det=0.5,
+        eval_every=250,
+        save_every=250,
+        keep_checkpoints=2,
+        workers=0,
+    ),
+    "1.4b": dict(
+        COVLM, lm_path="EleutherAI/pythia-1.4b", max_length=1152, batch_size_laion=8, batch_size_pile=8, steps=18000
+    ),
+    "2.8b": dict(
+        COVLM, lm_path="EleutherAI/pythia-2.8b", max_length=960, batch_size_laion=6, batch_size_pile=6, steps=15000
+    ),
+}
+
 STREAMS = ("laion", "mmc4", "pile")
-HELD_OUT = [*(f"val_{name}_shards" for name in STREAMS), "eval_captions", "eval_vqa", "eval_classes"]
+HELD_OUT = [
+    *(f"val_{name}_shards" for name in STREAMS),
+    *"eval_captions eval_vqa eval_classes eval_refcoco eval_aro eval_cola".split(),
+]
 # What a run cannot change. The frozen parts and the shards are compared by content, so their files may move.
 FROZEN_PARTS = "vision_encoder_path vision_encoder_pretrained lm_path tokenizer_path".split()
 MODEL_FLAGS = """arch vision_tokens image_size vocab_size cross_attn_every_n_layers perceiver_depth
@@ -262,12 +417,23 @@ MODEL_FLAGS = """arch vision_tokens image_size vocab_size cross_attn_every_n_lay
 TRAINING_FLAGS = """freeze_lm_embeddings train_head_rows seed flip dataset_resampled pile_freq laion_max_tokens
     mmc4_max_tokens pile_max_tokens mmc4_matching mmc4_textsim_threshold mmc4_min_image_bytes mmc4_min_num_images
     mmc4_max_num_images mmc4_drop_single""".split()
-PER_START = """resume_from_checkpoint trust_remote_code save_checkpoints_to_wandb dist_url dist_backend
-    no_set_device_rank""".split()  # never taken over from a checkpoint
+FLAGS = [flag.name for flag in fields(Config)]
+GROUNDED_FLAGS = FLAGS[FLAGS.index("add_visual_token") : FLAGS.index("eval_cola") + 1]
+GROUNDED_MODEL_FLAGS = FLAGS[FLAGS.index("add_visual_token") : FLAGS.index("fix_ffn")]  # which --init brings along
+TRAINING_FLAGS += (
+    GROUNDED_MODEL_FLAGS
+    + """fix_ffn freeze_vision_encoder instruct max_length samples_per_row single
+    texts_per_row expand longer_previsual delete_contained prob_ground only_grounded_sample optimizer""".split()
+)
+UNGROUNDED = (
+    "mmc4|perceiver|cross_attn|_max_tokens|lm_embeddings|head_rows|flip|shots|rices|class_|eval_c(ap|la)|_train$"
+)
+PER_START = """resume_from_checkpoint restart reset_llm trust_remote_code save_checkpoints_to_wandb dist_url
+    dist_backend no_set_device_rank""".split()  # never taken over from a checkpoint
 
 
 def parse_config(argv: Sequence[str] | None = None) -> Config:
-    given = common.parse_flags(Config, PRESETS, OLD_FLAGS, argv, __doc__)
+    given = common.parse_flags(Config, {**PRESETS, **GROUNDED_PRESETS}, OLD_FLAGS, argv, __doc__)
     if given.pop("fsdp_sharding_strategy", "") == "hybrid" and given.get("parallel") == "fsdp":
         given["parallel"] = "hybrid"
     if given.keys() & {"num_epochs", "train_num_samples_laion", "train_num_samples_mmc4"}:
@@ -275,9 +441,23 @@ def parse_config(argv: Sequence[str] | None = None) -> Config:
     if given.get("run_name"):
         given.setdefault("out_dir", given["run_name"])
 
+    stored = (common.stored_config(given.get(flag)) for flag in ("out_dir", "resume_from_checkpoint", "init"))
+    arch = given.get("arch") or next(filter(None, stored), {}).get("arch", Config.arch)
+    presets, defaults = (GROUNDED_PRESETS, GROUNDED_DEFAULTS) if arch == "grounded" else (PRESETS, {})
+    if given.get("preset", "demo") not in [*presets, ""]:
+        raise UserError(f"--preset {given['preset']} is not one of --arch {arch}, which has {', '.join(presets)}")
+    for flag in list(given):
+        if arch != "grounded" and flag in GROUNDED_FLAGS and given[flag] != getattr(Config, flag):
+            raise UserError(f"--{flag} belongs to the grounded model; add --arch grounded")
+        if arch == "grounded" and re.search(UNGROUNDED, flag) and flag not in GROUNDED_FLAGS:
+            common.say(f"--{flag} has no effect with --arch grounded")
+            del given[flag]
+
     inputs = [*(f"{name}_shards" for name in STREAMS), *HELD_OUT]
-    name, model = f"flamingo-{given.get('arch', Config.arch)}", [*FROZEN_PARTS, *MODEL_FLAGS, "train_head_rows"]
-    cfg = common.resolve_config(Config, PRESETS, given, name, inputs, model, PER_START)
+    model = [*FROZEN_PARTS, *MODEL_FLAGS, *GROUNDED_MODEL_FLAGS, "train_head_rows"]
+    cfg = common.resolve_config(
+        Config, presets, given, f"flamingo-{arch}", inputs, model, PER_START, lambda _: defaults
+    )
     check_config(cfg)
     return cfg
 
@@ -285,12 +465,16 @@ def parse_config(argv: Sequence[str] | None = None) -> Config:
 def check_config(cfg: Config) -> None:
     counts = """image_size cross_attn_every_n_layers perceiver_depth perceiver_latents mmc4_max_num_images steps
         num_epochs train_num_samples_laion train_num_samples_mmc4 global_batch gradient_accumulation_steps class_orders
-        num_beams max_new_tokens""".split()
+        num_beams max_new_tokens location_token_num roi_output_size relation_classes head_width lora_r samples_per_row
+        texts_per_row""".split()
     amounts = """pile_freq mmc4_min_num_images max_corrupt_rate workers lr warmup_steps weight_decay clip eval_samples
-        shots text_shots log_every eval_every save_every keep_checkpoints""".split()
+        shots text_shots log_every eval_every save_every keep_checkpoints skip_delete_pattern""".split()
     common.require_at_least(cfg, 0, *amounts)
     common.require_at_least(cfg, 1, *counts, *(f"batch_size_{name}" for name in STREAMS))
     common.require_at_least(cfg, 2, "eval_batch_size", *(f"{name}_max_tokens" for name in STREAMS))
+    common.require_shares(cfg, "prob_ground")
+    if cfg.no_previsual and not cfg.no_visual:
+        raise UserError("--no_previsual needs --no_visual")
     if cfg.mmc4_shards and cfg.mmc4_textsim_threshold > 1:
         common.say("warning: MMC4's similarities are cosines, so --mmc4_textsim_threshold should be near 0.24")
     for name in ("eval_vqa", "eval_vqa_train"):
@@ -303,7 +487,7 @@ def check_config(cfg: Config) -> None:
 
 
 # ---------------------------------------------------------------------------------------------------------------------
-# Towers: the frozen vision encoder and language model
+# Towers: the pretrained vision encoder and language model
 
 
 def repeated_layers(network: nn.Module) -> tuple[str, list[nn.Module]]:
@@ -325,7 +509,6 @@ class VisionTower(nn.Module):
         self.register_buffer("mean", 255 * torch.tensor(mean).view(-1, 1, 1), persistent=False)
         self.register_buffer("std", 255 * torch.tensor(std).view(-1, 1, 1), persistent=False)
 
-    @torch.no_grad()
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
         return self.encode((images - self.mean) / self.std)
 
@@ -389,6 +572,19 @@ class TransformersTower(VisionTower):
         return x[:, -patches:], x[:, 0] if x.shape[1] > patches else x.mean(1)
 
 
+class SamTower(VisionTower):
+    def __init__(self, cfg: Config) -> None:
+        import timm
+
+        size = {"vit_b": "base", "vit_l": "large", "vit_h": "huge"}[cfg.use_sam]
+        network = timm.create_model(f"samvit_{size}_patch16.sa1b", pretrained=bool(cfg.vision_encoder_pretrained))
+        super().__init__(network, cfg.image_size or 256, crops.MEAN, crops.STD)
+
+    def encode(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
+        tokens = self.network.forward_features(pixels).flatten(2).mT
+        return tokens, tokens.mean(1)
+
+
 def hub_options(cfg: Config) -> dict[str, bool]:
     return {"local_files_only": cfg.offline, "trust_remote_code": cfg.trust_remote_code}
 
@@ -397,8 +593,9 @@ def load_vision_tower(cfg: Config) -> VisionTower:
     path = cfg.vision_encoder_path
     is_transformers = os.path.isdir(path) or ("/" in path and ":" not in path and not path.endswith(".json"))
     torch.manual_seed(0)  # a random tower is the same in every run, so that a checkpoint need not hold it
-    with blame("vision_encoder_path"), weights.loading(path):
-        tower = (TransformersTower if is_transformers else OpenClipTower)(cfg)
+    flag, kind = ("use_sam", SamTower) if cfg.use_sam != "none" else ("vision_encoder_path", None)
+    with blame(flag), weights.loading(getattr(cfg, flag)):
+        tower = (kind or (TransformersTower if is_transformers else OpenClipTower))(cfg)
         tower(torch.zeros(1, 3, tower.size, tower.size))  # what is no ViT fails here, with the flag's name
     return tower
 
@@ -407,29 +604,33 @@ PACKABLE = ("gpt_neox", "opt", "llama", "gpt2")  # plain causal attention, with 
 
 
 def packed_attention(
-    _: nn.Module, q: Tensor, k: Tensor, v: Tensor, *_mask: Any, sequences: list[Runs], scaling: float, **_options: Any
+    _: nn.Module, q: Tensor, k: Tensor, v: Tensor, *_mask: Any, sequences: list[Runs], scaling: float, **options: Any
 ) -> tuple[Tensor, None]:
     """The language model's self-attention when a batch is one row without padding: (1, H, N, d) -> (1, N, H, d)."""
     outputs = []
     for runs in sequences:  # padding stands after the real tokens, so causality hides it
         qs, ks, vs = (runs.pad(x[0].transpose(0, 1)).transpose(1, 2) for x in (q, k, v))  # (B, H, T, d)
+        mask, earliest, columns = None, options.get("earliest"), torch.arange(qs.shape[2], device=q.device)
+        if earliest is not None:  # the first position that each token may see
+            mask = ((columns <= columns[:, None]) & (columns >= runs.pad(earliest)[..., None]))[:, None]
+        dropout, is_grouped = options.get("dropout", 0.0), q.shape[1] != k.shape[1]
         y = F.scaled_dot_product_attention(
-            qs, ks, vs, is_causal=True, scale=scaling, enable_gqa=q.shape[1] != k.shape[1]
+            qs, ks, vs, mask, dropout, mask is None, scale=scaling, enable_gqa=is_grouped
         )
         outputs.append(runs.unpad(y.transpose(1, 2)))
     return torch.cat(outputs)[None], None
 
 
-def load_language_model(cfg: Config) -> tuple[Any, Vocabulary]:
+def load_language_model(cfg: Config, add_tokens: Callable[[Any], Vocabulary] = Vocabulary) -> tuple[Any, Vocabulary]:
     from transformers import AttentionInterface, AutoModelForCausalLM, AutoTokenizer
 
     AttentionInterface.register("packed", packed_attention)
     name = cfg.tokenizer_path or cfg.lm_path
     with blame("tokenizer_path" if cfg.tokenizer_path else "lm_path"), weights.loading(name):
-        vocabulary = Vocabulary(AutoTokenizer.from_pretrained(name, **hub_options(cfg)))
+        vocabulary = add_tokens(AutoTokenizer.from_pretrained(name, **hub_options(cfg)))
     with blame("lm_path"), weights.loading(cfg.lm_path):
         lm = weights.pretrained(AutoModelForCausalLM, cfg.lm_path, **hub_options(cfg)).requires_grad_(False).eval()
-        if lm.config.model_type not in PACKABLE:  # does it work the way Flamingo.read and Flamingo.logits assume?
+        if lm.config.model_type not in PACKABLE:  # does it work the way Bridge assumes?
             ids = torch.arange(1, 5)[None]
             h = lm.base_model(inputs_embeds=lm.get_input_embeddings()(ids)).last_hidden_state
             if not torch.allclose(lm.get_output_embeddings()(h), lm(ids).logits, atol=1e-4):
@@ -437,6 +638,72 @@ def load_language_model(cfg: Config) -> tuple[Any, Vocabulary]:
     if vocabulary.pretrained_size > lm.get_input_embeddings().num_embeddings:
         raise UserError(f"--tokenizer_path: {name} has more tokens than {cfg.lm_path} has embeddings")
     return lm, vocabulary
+
+
+class Bridge(nn.Module):
+    """What both architectures have: the two towers, and rows of their own for the tokens that they add."""
+
+    added: Tensor
+    row_of: Tensor
+
+    def __init__(self, vision: VisionTower, lm: Any, vocabulary: Vocabulary) -> None:
+        super().__init__()
+        self.vision, self.lm, self.vocabulary = vision, lm, vocabulary
+        self.packed = lm.config.model_type in PACKABLE
+        self.context = getattr(lm.config, "max_position_embeddings", None) or 2048
+        self.changed: set[str] = set()  # frozen tensors that --init replaced, and that checkpoints must therefore hold
+
+    def add_rows(self, size: int | None, train_tokens: bool, train_head: bool) -> None:
+        """Kept apart from the tables, so that those need no gradient and no optimizer state when they are frozen."""
+        lm, rows, known = self.lm, self.vocabulary.added, self.vocabulary.pretrained_size
+        lm.resize_token_embeddings(size, mean_resizing=False).requires_grad_(False)
+        embedding, head = lm.get_input_embeddings().weight, lm.get_output_embeddings().weight
+        for table in (embedding, head):  # a new row starts as the mean of the real ones
+            table[known:] = table[:known].mean(0)
+        self.token_rows = nn.Parameter(embedding[rows], requires_grad=train_tokens)
+        self.head_rows = None if head is embedding else nn.Parameter(head[rows], requires_grad=train_head)
+        self.register_buffer("added", torch.tensor(rows), persistent=False)
+        row_of = torch.full((len(embedding),), -1).index_copy(0, self.added, torch.arange(len(rows)))
+        self.register_buffer("row_of", row_of, persistent=False)
+        names = {p: name for name, p in lm.named_parameters()}
+        self.layout = openflamingo.Layout(repeated_layers(lm)[0], names[embedding], names[head], rows)
+
+    def blocks(self) -> list[nn.Module]:
+        return [*repeated_layers(self.vision)[1], *repeated_layers(self.lm)[1]]
+
+    def embed(self, ids: Tensor) -> Tensor:
+        embedding, rows = self.lm.get_input_embeddings(), self.row_of[ids]
+        added = F.embedding(rows.clamp(min=0), self.token_rows) * getattr(embedding, "embed_scale", 1)
+        return torch.where(rows[..., None] >= 0, added, embedding(ids))  # (B, T, D)
+
+    def run(self, x: Tensor, **options: Any) -> Any:
+        """The language model up to its final norm. With the option `sequences`, x is one packed row."""
+        if self.packed:
+            self.lm.config._attn_implementation = "packed" if "sequences" in options else "sdpa"
+        return self.lm.base_model(inputs_embeds=x, **options)
+
+    def continued(self, x: Tensor, cache: Any, mask: Tensor, positions: Tensor) -> tuple[Tensor, Any]:
+        """The states of new tokens after those in the cache, and the cache with them."""
+        accepted = inspect.signature(self.lm.base_model.forward).parameters
+        name = "cache" if "cache" in accepted else "past_key_values"  # renamed within transformers 5
+        options = {name: cache, **({"position_ids": positions} if "position_ids" in accepted else {})}
+        output = self.run(x, use_cache=True, attention_mask=mask, **options)
+        return output.last_hidden_state, output[name]
+
+    def added_logits(self, h: Tensor) -> Tensor:
+        bias = self.lm.get_output_embeddings().bias
+        rows = self.token_rows if self.head_rows is None else self.head_rows
+        return F.linear(h, rows, None if bias is None else bias[self.added])
+
+    def logits(self, h: Tensor) -> Tensor:
+        return self.lm.get_output_embeddings()(h).index_copy_(-1, self.added, self.added_logits(h)).float()
+
+    def surprise(self, h: Tensor, targets: Tensor) -> Tensor:
+        """(M, D) -> each target's cross-entropy."""
+        head = self.lm.get_output_embeddings()
+        if head.weight.requires_grad and torch.is_grad_enabled():
+            return F.cross_entropy(self.logits(h), targets, reduction="none")
+        return HeadLoss.apply(h, self.added_logits(h), head, self.added, targets, torch.is_grad_enabled())
 
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -535,41 +802,21 @@ class GatedBlock(nn.Module):
         return projected[self]
 
 
-class Flamingo(nn.Module):
-    added: Tensor
-
+class Flamingo(Bridge):
     def __init__(self, cfg: Config, vision: VisionTower, lm: Any, vocabulary: Vocabulary) -> None:
-        super().__init__()
-        assert cfg.cross_attn_every_n_layers and cfg.vocab_size
-        self.vision, self.lm, self.vocabulary = vision, lm, vocabulary
-        self.packed = lm.config.model_type in PACKABLE
-        self.context = getattr(lm.config, "max_position_embeddings", None) or 2048
+        super().__init__(vision, lm, vocabulary)
+        assert cfg.cross_attn_every_n_layers
         self.media: Media | None = None  # set during a pass through the language model, for the hooks below
-        self.changed: set[str] = set()  # frozen tensors that --init replaced, and that checkpoints must therefore hold
-
         vision_width = vision(torch.zeros(1, 3, vision.size, vision.size))[0].shape[-1]
         self.perceiver = Perceiver(vision_width, cfg.perceiver_depth, cfg.perceiver_latents)
-        layers_name, layers = repeated_layers(lm)
+        _, layers = repeated_layers(lm)
         if cfg.cross_attn_every_n_layers > len(layers):
             raise UserError(f"--cross_attn_every_n_layers is more than the {len(layers)} layers of {cfg.lm_path}")
         self.gated = nn.ModuleDict()
         for i in range(cfg.cross_attn_every_n_layers - 1, len(layers), cfg.cross_attn_every_n_layers):
             self.gated[str(i)] = GatedBlock(lm.config.hidden_size, vision_width)
             layers[i].register_forward_pre_hook(functools.partial(self._before_layer, str(i)))
-
-        # The two added tokens get rows of their own, so that the tables need no gradient and no optimizer state.
-        rows = [vocabulary.eoc, vocabulary.image]
-        self.register_buffer("added", torch.tensor(rows), persistent=False)
-        lm.resize_token_embeddings(cfg.vocab_size, mean_resizing=False).requires_grad_(False)
-        embedding, head = lm.get_input_embeddings().weight, lm.get_output_embeddings().weight
-        for table in (embedding, head):  # a new row starts as the mean of the real ones
-            table[vocabulary.pretrained_size :] = table[: vocabulary.pretrained_size].mean(0)
-        self.token_rows = nn.Parameter(embedding[rows], requires_grad=not cfg.freeze_lm_embeddings)
-        self.head_rows = (
-            None if head is embedding else nn.Parameter(head[rows], requires_grad=bool(cfg.train_head_rows))
-        )
-        names = {p: name for name, p in lm.named_parameters()}
-        self.layout = openflamingo.Layout(layers_name, names[embedding], names[head], rows)
+        self.add_rows(cfg.vocab_size, not cfg.freeze_lm_embeddings, bool(cfg.train_head_rows))
 
     def _before_layer(self, index: str, _: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
         return self.gated[index](args[0], self.media), *args[1:]
@@ -578,8 +825,7 @@ class Flamingo(nn.Module):
         return super().train(False)  # the connector has no dropout, and the frozen parts are to use none
 
     def blocks(self) -> list[nn.Module]:
-        frozen = [*repeated_layers(self.vision)[1], *repeated_layers(self.lm)[1]]
-        return [*frozen, *self.perceiver.layers, *self.gated.values()]
+        return [*super().blocks(), *self.perceiver.layers, *self.gated.values()]
 
     def own_weights(self) -> list[str]:
         """The tensors that the pretrained towers do not bring."""
@@ -588,41 +834,30 @@ class Flamingo(nn.Module):
     def see(self, images: Tensor) -> Tensor:
         return self.perceiver(self.vision(images)[0])  # (I, L, Dv)
 
-    def read(self, ids: Tensor, media: Media | None, **options: Any) -> Any:
-        """The language model up to its final norm. With the option `sequences`, ids is one packed row."""
-        embedding = self.lm.get_input_embeddings()
-        x = embedding(ids)  # (B, T, D)
-        for token, row in zip(self.added, self.token_rows * getattr(embedding, "embed_scale", 1)):
-            x = torch.where((ids == token)[..., None], row, x)
-        if self.packed:
-            self.lm.config._attn_implementation = "packed" if "sequences" in options else "sdpa"
+    @contextmanager
+    def seeing(self, media: Media | None) -> Iterator[None]:
         self.media = media
         try:
-            return self.lm.base_model(inputs_embeds=x, **options)
+            yield
         finally:
             self.media = None
-
-    def added_logits(self, h: Tensor) -> Tensor:
-        bias = self.lm.get_output_embeddings().bias
-        rows = self.token_rows if self.head_rows is None else self.head_rows
-        return F.linear(h, rows, None if bias is None else bias[self.added])  # (..., 2)
-
-    def logits(self, h: Tensor) -> Tensor:
-        return self.lm.get_output_embeddings()(h).index_copy(-1, self.added, self.added_logits(h)).float()
 
     def hidden(self, batch: Batch, latents: Tensor) -> Tensor:
         # Unpacked rows need no mask: their padding is on the right, and causality hides it.
         layout = {"sequences": batch.sequences, "position_ids": batch.positions} if batch.sequences else {}
-        media = Media(latents, batch.viewers, batch.chunks)
-        return self.read(batch.ids, media, use_cache=False, **layout).last_hidden_state.flatten(0, 1)  # (N, D)
+        with self.seeing(Media(latents, batch.viewers, batch.chunks)):
+            return self.run(self.embed(batch.ids), use_cache=False, **layout).last_hidden_state.flatten(0, 1)  # (N, D)
 
     def forward(self, batch: Batch, latents: Tensor | None = None) -> Tensor:
         """Each stream's cross-entropy, summed over its targets."""
         h = self.hidden(batch, self.see(batch.images) if latents is None else latents)
         h = h.index_select(0, batch.predictors)  # (M, D): logits are computed only where there is a target
-        head = self.lm.get_output_embeddings()
-        losses = HeadLoss.apply(h, self.added_logits(h), head, self.added, batch.targets, torch.is_grad_enabled())
-        return (batch.streams * losses).sum(1)
+        return (batch.streams * self.surprise(h, batch.targets)).sum(1)
+
+    def held_out(self, batch: Batch) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
+        """Each stream's summed loss, the same with each sample given the next one's images, and any further losses."""
+        latents = self.see(batch.images)
+        return self(batch, latents), self(batch, latents[batches.others_images(batch.image_counts.tolist())]), {}
 
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -632,7 +867,7 @@ LOGITS_AT_ONCE = 8_000_000  # on a CPU; a GPU takes sixteen times as many
 
 
 class HeadLoss(torch.autograd.Function):
-    """Each target's cross-entropy under a frozen head, two of whose columns are replaced by `added_logits`.
+    """Each target's cross-entropy under a frozen head, some of whose columns are replaced by `added_logits`.
 
     The gradient, softmax minus one-hot, is taken back through the head at once, a chunk of targets at a time. So the
     (M, V) logits, otherwise a step's largest tensor, are never all in memory and are not kept for the backward pass.
@@ -675,9 +910,6 @@ class Decoder:
     """Reads left-padded prompts once, then continues them. A prompt may fan out into several adjacent rows."""
 
     def __init__(self, model: Flamingo, prompts: Batch) -> None:
-        accepted = inspect.signature(model.lm.base_model.forward).parameters
-        self.cache_name = "cache" if "cache" in accepted else "past_key_values"  # renamed within transformers 5
-        self.takes_positions = "position_ids" in accepted
         self.model, self.cache, self.mask = model, None, prompts.mask
         self.has_image = prompts.image_counts > 0
         self.projected: dict[nn.Module, Tensor] = {}
@@ -688,12 +920,10 @@ class Decoder:
         self.log_probs = model.logits(self._read(prompts.ids, media)[:, -1]).log_softmax(-1)  # (B, V): the next token's
 
     def _read(self, ids: Tensor, media: Media | None) -> Tensor:
-        options: dict[str, Any] = {self.cache_name: self.cache, "use_cache": True, "attention_mask": self.mask}
-        if self.takes_positions:
-            options["position_ids"] = (self.mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
-        output = self.model.read(ids, media, **options)
-        self.cache = output[self.cache_name]
-        return output.last_hidden_state
+        positions = (self.mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
+        with self.model.seeing(media):
+            h, self.cache = self.model.continued(self.model.embed(ids), self.cache, self.mask, positions)
+        return h
 
     def select(self, rows: Tensor) -> None:
         self.cache.reorder_cache(rows)  # type: ignore[attr-defined]
@@ -712,22 +942,39 @@ class Decoder:
 
 
 def generate(model: Flamingo, prompts: Batch, beams: int, max_new: int, length_penalty: float = 0.0) -> list[list[int]]:
-    """Each prompt's continuation, up to and including <|endofchunk|>, by beam search. One beam is greedy decoding."""
-    vocabulary, decoder = model.vocabulary, Decoder(model, prompts)
-    count, device = len(prompts.ids), prompts.ids.device
+    """Each prompt's continuation, up to and including <|endofchunk|>. A new <image> would have no image."""
+    vocabulary, options = model.vocabulary, (beams, max_new, length_penalty)
+    return beam_search(
+        Decoder(model, prompts), len(prompts.ids), vocabulary.size, [vocabulary.image], vocabulary.eoc, *options
+    )
+
+
+def beam_search(
+    decoder: Any,
+    count: int,
+    size: int,
+    banned: list[int],
+    stop: int,
+    beams: int,
+    max_new: int,
+    length_penalty: float,
+    min_new: int = 0,
+) -> list[list[int]]:
+    """Continues a decoder's `count` rows with tokens below `size`. One beam is greedy decoding."""
+    device = decoder.log_probs.device
     penalty = length_penalty if beams > 1 else 0.0
     first_row = torch.arange(count, device=device)[:, None] * beams
     decoder.select(torch.arange(count, device=device).repeat_interleave(beams))
     scores = torch.tensor([0.0] + [-math.inf] * (beams - 1), device=device).repeat(count, 1)  # (B, beams)
-    tokens = prompts.ids.new_zeros(count * beams, 0)
+    tokens = first_row.new_zeros(count * beams, 0)
     best: list[tuple[float, list[int]]] = [(-math.inf, [])] * count
     for length in range(1, max_new + 1):
-        log_probs = decoder.log_probs[:, : vocabulary.size].clone()
-        log_probs[:, vocabulary.image] = -math.inf  # there would be no image to go with it
+        log_probs = decoder.log_probs[:, :size].clone()
+        log_probs[:, banned + [stop] * (length <= min_new)] = -math.inf
         top, index = (scores.view(-1, 1) + log_probs).view(count, -1).topk(2 * beams)  # so that `beams` stay open
-        rows, token = first_row + index // vocabulary.size, index % vocabulary.size  # (B, 2 * beams)
+        rows, token = first_row + index // size, index % size  # (B, 2 * beams)
         grown = torch.cat([tokens[rows], token[..., None]], -1)
-        closing = (token == vocabulary.eoc) | (length == max_new)
+        closing = (token == stop) | (length == max_new)
         for i, j in closing[:, :beams].nonzero().tolist():
             if float(top[i, j]) / length**penalty > best[i][0]:
                 best[i] = float(top[i, j]) / length**penalty, grown[i, j].tolist()
@@ -757,6 +1004,587 @@ def rank_classes(model: Flamingo, prompt: Batch, classes: Sequence[Sequence[int]
 
 
 # ---------------------------------------------------------------------------------------------------------------------
+# The grounded model (CoVLM): patches are tokens, and the language model asks a detector where things are
+#
+# Shapes, besides those above: G patches on an image's side, Q queries, K boxes of a query, R regions. Boxes are
+# (x1, y1, x2, y2) as shares of the image.
+
+
+class Detector(nn.Module):
+    """YOLOX's head with one level and one class. It reads an image's patches beside one state of the language model."""
+
+    def __init__(self, width: int, hidden: int) -> None:
+        super().__init__()
+        self.stem, self.stem_norm = nn.Conv2d(2 * width, hidden, 1, bias=False), nn.BatchNorm2d(hidden)
+        self.blocks = nn.Sequential()
+        for _ in range(2):
+            self.blocks.extend([nn.Conv2d(hidden, hidden, 3, padding=1, bias=False), nn.BatchNorm2d(hidden), nn.SiLU()])
+        self.box, self.objectness = nn.Conv2d(hidden, 4, 1), nn.Conv2d(hidden, 1, 1)
+
+    def look(self, patches: Tensor) -> Tensor:
+        """The images' half of the stem, which all their queries share: (I, P, D) -> (I, P, hidden)."""
+        return F.linear(patches, self.stem.weight.flatten(1).chunk(2, 1)[0])
+
+    def forward(self, looked: Tensor, h: Tensor) -> tuple[Tensor, Tensor]:
+        """(Q, P, hidden) and (Q, D) -> each cell's box (Q, P, 4) and its logit (Q, P)."""
+        grid = math.isqrt(looked.shape[1])
+        x = looked + F.linear(h, self.stem.weight.flatten(1).chunk(2, 1)[1])[:, None]
+        x = self.blocks(F.silu(self.stem_norm(x.unflatten(1, (grid, grid)).permute(0, 3, 1, 2))))
+        offsets, log_sizes = self.box(x).flatten(2).mT.float().chunk(2, -1)
+        centres, halves = cells(grid, x.device) + offsets, log_sizes.clamp(max=20).exp() / 2
+        return torch.cat([centres - halves, centres + halves], -1) / grid, self.objectness(x).flatten(1).float()
+
+
+def cells(grid: int, device: torch.device) -> Tensor:
+    """(P, 2): each cell's column and row."""
+    places = torch.arange(grid * grid, device=device)
+    return torch.stack([places % grid, places // grid], 1)
+
+
+def overlap(a: Tensor, b: Tensor) -> Tensor:
+    shared = (torch.minimum(a[..., 2:], b[..., 2:]) - torch.maximum(a[..., :2], b[..., :2])).clamp(min=0).unbind(-1)
+    areas = [(box[..., 2] - box[..., 0]) * (box[..., 3] - box[..., 1]) for box in (a, b)]
+    return shared[0] * shared[1] / (areas[0] + areas[1] - shared[0] * shared[1] + 1e-16)
+
+
+@torch.no_grad()
+def assign_cells(predicted: Tensor, targets: Tensor) -> Tensor:
+    """SimOTA without classes: (Q, P, 4) and (Q, K, 4) -> the target of each cell (Q, P), or -1."""
+    grid, is_real = math.isqrt(predicted.shape[1]), (targets[..., 2] > targets[..., 0])[..., None]
+    centres = (targets[..., :2] + targets[..., 2:]) * (grid / 2)
+    near = ((cells(grid, targets.device) + 0.5 - centres[:, :, None]).abs() < 1.5).all(-1) & is_real  # (Q, K, P)
+    eligible = near.any(1, keepdim=True) & is_real
+    iou = overlap(predicted[:, None], targets[:, :, None]) * eligible
+    cost = (-3 * (iou + 1e-8).log() + 1e6 * ~near).masked_fill(~eligible, math.inf)
+    wanted = iou.topk(min(10, grid * grid)).values.sum(-1, keepdim=True).floor().clamp(min=1)
+    taken = (cost.argsort(stable=True).argsort() < wanted) & eligible
+    return torch.where(taken.sum(1) > 1, cost.argmin(1), taken.byte().argmax(1)).masked_fill(~taken.any(1), -1)
+
+
+def detection_losses(predicted: Tensor, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """(box loss, objectness loss) of one group of queries, for each of its foreground cells."""
+    owner = assign_cells(predicted, targets)
+    foreground, iou = (owner >= 0).float(), overlap(predicted, targets.take_along_dim(owner.clamp(min=0)[..., None], 1))
+    count, objectness = (
+        foreground.sum().clamp(min=1),
+        F.binary_cross_entropy_with_logits(logits, foreground, reduction="sum"),
+    )
+    return 5 * (foreground * (1 - iou**2)).sum() / count, objectness / count
+
+
+def add_lora(lm: nn.Module, rank: int) -> None:
+    """Rank `rank` and alpha twice that, on the attention's queries and values, or on its fused projection."""
+    adapted = [
+        m for name, m in lm.named_modules() if re.search(r"\.(q_proj|v_proj|query_key_value|c_attn|Wqkv)$", name)
+    ]
+    if not adapted:
+        raise UserError("--lora: this language model has no attention projection of a known name")
+    for module in adapted:
+        outputs, inputs = module.weight.shape if isinstance(module, nn.Linear) else module.weight.T.shape  # type: ignore
+        module.lora_a = nn.Parameter(nn.init.kaiming_uniform_(torch.empty(rank, inputs), math.sqrt(5)))
+        module.lora_b = nn.Parameter(torch.zeros(outputs, rank))
+        module.register_forward_hook(lambda m, args, y: y + 2 * F.linear(F.linear(args[0], m.lora_a), m.lora_b))
+
+
+class Grounded(Bridge):
+    vocabulary: Marks
+
+    def __init__(self, cfg: Config, vision: VisionTower, lm: Any, vocabulary: Marks) -> None:
+        super().__init__(vision, lm, vocabulary)
+        self.cfg, self.roi = cfg, cfg.roi_output_size if cfg.roi_align else 0
+        self.style = Style(**{f.name: getattr(cfg, f.name) for f in fields(Style)[:-1]}, region_slots=self.roi**2 or 1)
+        width = lm.get_input_embeddings().embedding_dim
+        tokens = vision.requires_grad_(not (cfg.freeze_vision_encoder or cfg.lora))(
+            torch.zeros(1, 3, *[vision.size] * 2)
+        )[0]
+        if tokens.requires_grad:  # what the patches do not depend on, such as the final projection, cannot train
+            for p, grad in zip(
+                vision.parameters(), torch.autograd.grad(tokens.sum(), [*vision.parameters()], allow_unused=True)
+            ):
+                p.requires_grad_(grad is not None)
+        self.grid, self.projector = math.isqrt(tokens.shape[1]), nn.Linear(tokens.shape[2], width)
+        self.detector = Detector(width, cfg.head_width or 256) if self.style.has_queries else None
+        self.relation = nn.Linear(2 * width, cfg.relation_classes) if cfg.relation else None
+        self.pos_enc = nn.Linear(4, width) if cfg.add_pe else None
+        for p in self.pos_enc.parameters() if self.pos_enc else []:
+            nn.init.zeros_(p)
+        if cfg.apply_mask and not self.packed:
+            raise UserError(f"--apply_mask needs a language model of one of these kinds: {', '.join(PACKABLE)}")
+
+        self.add_rows(cfg.vocab_size, train_tokens=True, train_head=True)
+        self.token_rows.data += lm.get_input_embeddings().weight.std() * torch.randn_like(self.token_rows)
+        for name, p in lm.named_parameters():
+            p.requires_grad_(not cfg.lora and not (cfg.fix_ffn and re.search(r"\.(mlp|ffn|fc1|fc2)\.", name)))
+        if cfg.lora:
+            add_lora(lm, cfg.lora_r)
+        self.train()
+
+    def train(self, mode: bool = True) -> Grounded:
+        super().train(mode).vision.train(mode and any(p.requires_grad for p in self.vision.parameters()))
+        return self
+
+    def own_weights(self) -> list[str]:
+        statistics = [name for name, _ in self.named_buffers() if name.startswith("detector.")]
+        return [name for name, p in self.named_parameters() if p.requires_grad] + statistics
+
+    def see(self, images: Tensor) -> Tensor:
+        return self.projector(self.vision(images)[0])  # (I, P, D)
+
+    def pool(self, patches: Tensor, regions: Regions) -> Tensor:
+        """(R, D): the mean of the cells that each box reaches, both ends included."""
+        low, high = (regions.boxes * self.grid).trunc().clamp(0, self.grid - 1)[:, None].chunk(2, -1)
+        places = cells(self.grid, patches.device)
+        inside = ((low <= places) & (places <= high.maximum(low))).all(-1)  # (R, P)
+        shares = F.normalize(inside.float(), 1)[:, None] * F.one_hot(regions.image_of, len(patches))[..., None]
+        return shares.flatten(1).to(patches.dtype) @ patches.flatten(0, 1)
+
+    def describe(self, patches: Tensor, regions: Regions) -> Tensor:
+        """(R, vectors, D): what stands in the text for each box."""
+        if self.roi:
+            from torchvision.ops import roi_align
+
+            maps = patches.mT.unflatten(2, (self.grid, self.grid)).float()
+            places = torch.cat([regions.image_of[:, None], regions.boxes * self.grid], 1)
+            vectors = roi_align(maps, places, self.roi, aligned=True).flatten(2).mT
+        else:
+            vectors = self.pool(patches, regions)[:, None]
+        return vectors if self.pos_enc is None else vectors + self.pos_enc(regions.boxes)[:, None]
+
+    def hidden(self, rows: Rows, patches: Tensor) -> Tensor:
+        x = self.embed(rows.ids)
+        vectors = torch.cat([patches.flatten(0, 1), self.describe(patches, rows.regions).flatten(0, 1)]).to(x.dtype)
+        x = x.flatten(0, 1).index_copy(0, rows.slots, vectors[: len(rows.slots)]).view_as(x)  # a blank image has none
+        layout = {"sequences": rows.sequences, "position_ids": rows.positions, "earliest": rows.earliest}
+        return self.run(x, use_cache=False, **(layout if rows.sequences else {})).last_hidden_state.flatten(0, 1)
+
+    def detect(self, rows: Rows, patches: Tensor, h: Tensor) -> list[tuple[Tensor, Tensor]]:
+        """(boxes, logits) for the visual queries and for the previsual ones. Each kind has its own batch statistics."""
+        assert self.detector is not None
+        looked, counts = self.detector.look(patches), [len(queries.places) for queries in rows.queries]
+        passes = [(looked.index_select(0, queries.image_of), h[queries.places]) for queries in rows.queries]
+        if self.cfg.joint_batch_norm:
+            passes = [(torch.cat([seen for seen, _ in passes]), torch.cat([states for _, states in passes]))]
+        found = [self.detector(seen, states) for seen, states in passes if len(states)]
+        return list(zip(*(torch.cat(outputs).split(counts) for outputs in zip(*found))))
+
+    def grounding_losses(self, rows: Rows, patches: Tensor, h: Tensor) -> dict[str, Tensor]:
+        """Each is 0 for a batch that has nothing to point at or to relate."""
+        terms: dict[str, Any] = {}
+        if self.detector:
+            found = self.detect(rows, patches, h)
+            nothing = 0 * sum(p.sum() for p in self.detector.parameters())  # every rank owes every weight a gradient
+            for i, (kind, queries) in enumerate(zip(("visual", "previsual"), rows.queries)):
+                losses = detection_losses(*found[i], queries.targets) if len(queries.places) else (nothing, nothing)
+                terms[f"iou_{kind}"], terms[f"obj_{kind}"] = losses
+            scores = [logits.sigmoid() for _, logits in found]
+            terms.update({part: terms[f"{part}_visual"] + terms[f"{part}_previsual"] for part in ("iou", "obj")})
+            terms["det"] = terms["iou"] + terms["obj"]
+            if self.cfg.attn_reg != "none":
+                terms["attn"] = torch.cat(scores).pow(int(self.cfg.attn_reg[1])).mean() if scores else nothing
+        if self.relation:
+            logits = self.relation(self.pool(patches, rows.related).view(-1, self.relation.in_features)).float()
+            terms["rel"] = F.cross_entropy(logits, rows.relations, reduction="sum") / max(1, len(logits))
+        return terms
+
+    def forward(self, rows: Rows) -> tuple[Tensor, dict[str, Tensor]]:
+        """Each target's cross-entropy, and the other losses."""
+        patches = self.see(rows.images)
+        h = self.hidden(rows, patches)
+        return self.surprise(h.index_select(0, rows.predictors), rows.targets), self.grounding_losses(rows, patches, h)
+
+    def held_out(self, rows: Rows) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
+        patches = self.see(rows.images)
+        own, swapped = self.hidden(rows, patches), self.hidden(rows, patches.roll(1, 0))
+        losses = [(rows.streams * self.surprise(h[rows.predictors], rows.targets)).sum(1) for h in (own, swapped)]
+        others = self.grounding_losses(rows, patches, own) if len(rows.slots) else {}
+        return losses[0], losses[1], {name: others[name] for name in ("det", "rel") if name in others}
+
+
+def grounded_gradients(
+    parallel: nn.Module, micro_batches: Sequence[Rows], names: Sequence[str], cfg: Config, loss_scale: float
+) -> dict[str, Tensor]:
+    """A stream's loss is the mean of its rows' means. The others are means over the forward passes of all ranks."""
+    device, passes, terms = micro_batches[0].ids.device, len(micro_batches) * common.world_size(), dict[str, Any]()
+    counts = common.sum_over_ranks(sum((rows.streams * rows.shares).sum(1) for rows in micro_batches))  # type: ignore[arg-type]
+    for rows in micro_batches:
+        with common.sync_gradients(parallel, last=rows is micro_batches[-1]):
+            with common.autocast(cfg.precision, device):
+                surprise, others = parallel(rows)
+            losses = dict(zip(names, (rows.streams * rows.shares * surprise).sum(1) / counts.round().clamp(min=1)))
+            losses.update({name: value / passes for name, value in others.items()})
+            loss: Any = sum(getattr(cfg, f"loss_multiplier_{name}", 0) * value for name, value in losses.items())
+            (loss * loss_scale * common.world_size()).backward()  # the ranks' gradients are averaged, not summed
+        tokens = {f"total_{name}_token": count for name, count in zip(names, rows.tokens)}
+        for key, term in {"loss": loss, **{f"loss_{name}": value for name, value in losses.items()}, **tokens}.items():
+            terms[key] = terms.get(key, 0) + term.detach()
+    return terms
+
+
+def grounded_optimizer(model: Grounded, cfg: Config) -> torch.optim.Optimizer:
+    trained = [(name, p) for name, p in model.named_parameters() if p.requires_grad]
+    if cfg.optimizer == "sgd":
+        return torch.optim.SGD([p for _, p in trained], lr=cfg.lr)
+    tables = f"lm.{model.layout.embedding}", f"lm.{model.layout.head}"
+    decays = {
+        name: p.ndim > 1 and name not in tables and not re.search("_rows|embedding|_embed$|embed_pos|wpe|_token", name)
+        for name, p in trained
+    }
+    groups = [
+        {"params": [p for name, p in trained if decays[name] == on], "weight_decay": cfg.weight_decay * on}
+        for on in (True, False)
+    ]
+    return torch.optim.AdamW(groups, lr=cfg.lr, fused=True)
+
+
+def grounded_builder(cfg: Config, model: Grounded, streams: list[Stream], training: bool) -> RowBuilder:
+    shortest = model.grid**2 + 3
+    if not shortest + 1 < cfg.max_length <= model.context:
+        raise UserError(
+            f"--max_length must be above {shortest + 1}, for an image, and at most the LM's {model.context}"
+        )
+    writer = Writer(model.vocabulary, model.style, model.grid**2, cfg.max_length - 1)
+    captions = 1 if cfg.single else cfg.samples_per_row or max(1, (cfg.max_length - 1) // (shortest + 24))
+    per_row, classes = {"laion": captions, "pile": cfg.texts_per_row}, cfg.relation_classes * cfg.relation
+    return RowBuilder(streams, writer, model.vision.size, model.packed, per_row, cfg.instruct, classes, training)
+
+
+def load_grounded(model: Grounded, start: Start, cfg: Config) -> tuple[dict[str, Tensor], list[str]]:
+    """The tensors of a start, and the names that must be among them."""
+    state = (
+        covlm.import_weights(start.theirs.weights, model.layout)
+        if start.theirs
+        else dict(checkpoints.read(start.path, "model"))
+    )
+    optional: tuple[str, ...] = (
+        () if start.theirs or start.resume else ("vision.", "lm.")
+    )  # its run may have frozen them
+    if cfg.reset_llm and not start.path.startswith(files.join(cfg.out_dir, "")):  # never on the run's own checkpoints
+        optional = (*optional, "lm.", "token_rows", "head_rows")
+        state = {name: tensor for name, tensor in state.items() if not name.startswith(optional[-3:])}
+    is_fresh = bool(start.theirs)  # their files hold no adapters
+    return state, [
+        name for name in model.own_weights() if not name.startswith(optional) and not (is_fresh and "lora_" in name)
+    ]
+
+
+def export_grounded(model: Grounded, cfg: Config, start: Start) -> tuple[dict[str, Any], dict[str, Any]]:
+    """CoVLM's file, with any adapters merged into their weights, and the flags that it must be used with."""
+    state = {name: tensor for name, tensor in model.state_dict().items() if "lora_" not in name}
+    for name, module in model.named_modules():
+        if hasattr(module, "lora_a"):
+            change = 2 * module.lora_b.detach() @ module.lora_a.detach()  # type: ignore[operator]
+            state[f"{name}.weight"] = state[f"{name}.weight"] + (change if isinstance(module, nn.Linear) else change.T)
+    step = {"total_step": start.meta["step"]} if start.meta else {}
+    flags = {name: getattr(cfg, name) for name in [*FROZEN_PARTS, *GROUNDED_MODEL_FLAGS] if "lora" not in name}
+    return {"model_state_dict": covlm.export_weights(state, model.layout), **step}, flags
+
+
+class Reading:
+    """A text about one image, read a piece at a time with one cache. It may fan out into several rows."""
+
+    def __init__(self, model: Grounded, image: Image.Image | None) -> None:
+        self.model, self.marks, self.device = model, model.vocabulary, model.added.device
+        self.cache: Any = None
+        self.length, self.earliest, self.h = 0, 0, torch.zeros(1, 1)
+        self.read([self.marks.bos, self.marks.image][: 2 if image else 1])
+        if image:
+            self.patches = model.see(torch.from_numpy(squash(image, model.vision.size).copy())[None].to(self.device))
+            self._read(torch.cat([self.patches, self._embed([self.marks.end_image])], 1))
+
+    def _embed(self, ids: Any) -> Tensor:
+        return self.model.embed(torch.as_tensor(ids, device=self.device).expand(len(self.h), -1))
+
+    def _read(self, x: Tensor) -> Tensor:
+        """Returns the state before each of the new tokens."""
+        seen = torch.arange(self.length + x.shape[1], device=self.device).expand(len(x), -1)
+        h, self.cache = self.model.continued(x, self.cache, seen >= self.earliest, seen[:, self.length :])
+        before = torch.cat([self.h[:, None].expand_as(h[:, :1]).to(h), h[:, :-1]], 1)
+        self.length, self.h = seen.shape[1], h[:, -1]
+        return before
+
+    def read(self, ids: Any) -> Tensor:
+        return self._read(self._embed(ids))
+
+    def feed(self, ids: Any) -> Tensor:
+        """Append ids and return the log-probabilities (rows, T, V) that were given for each of their places."""
+        return self.model.logits(self.read(ids)).log_softmax(-1)
+
+    def surprise(self, text: str) -> Tensor:
+        """(rows,): the mean over the text's tokens."""
+        ids = self.marks.plain(text)
+        return -self.feed(ids)[:, range(len(ids)), ids].mean(1)
+
+    @property
+    def log_probs(self) -> Tensor:
+        return self.model.logits(self.h).log_softmax(-1)
+
+    def select(self, rows: Tensor) -> None:
+        self.cache.reorder_cache(rows)
+        self.h = self.h[rows]
+
+    def fork(self, rows: int | Tensor = 1) -> Reading:
+        """A copy with these rows, or with that many of the first."""
+        other = copy.copy(self)
+        other.cache = copy.deepcopy(self.cache)
+        other.select(self.model.added.new_zeros(rows) if isinstance(rows, int) else rows)
+        return other
+
+    def ask(self, token: int) -> tuple[np.ndarray, np.ndarray]:
+        """Append a query. Returns its boxes and their scores, best first; or the whole image with a score of 0."""
+        assert self.model.detector is not None
+        self.read([token])
+        predicted, logits = self.model.detector(self.model.detector.look(self.patches), self.h[:1])
+        scores, order = logits[0].sigmoid().sort(descending=True)
+        found, chances = (values[scores > 0.01].cpu().numpy() for values in (predicted[0, order], scores))
+        kept = boxes.suppress(found + np.array([0, 0, 1, 1]) / self.model.vision.size, 0.45)  # sides count a pixel more
+        return (found[kept], chances[kept]) if len(kept) else (np.float32([[0, 0, 1, 1]]), np.zeros(1))
+
+    def _point(self, found: np.ndarray) -> Tensor:
+        corners = torch.from_numpy(found).to(self.device)
+        return self.model.describe(self.patches, Regions(corners.new_zeros(len(found), dtype=torch.int64), corners))
+
+    def show_named(self, found: np.ndarray) -> None:
+        """After <visual>: these boxes, one after another."""
+        if self.model.style.add_box:
+            self._read(torch.cat([self._point(found).flatten(0, 1)[None], self._embed([self.marks.end])], 1))
+
+    def show_next(self, found: np.ndarray) -> Reading:
+        """After <previsual>: a row for each of these boxes, ready for its phrase."""
+        rows = self.fork(len(found))
+        if self.model.style.add_box:
+            rows._read(rows._point(found))
+            rows.earliest = self.length - 1 if self.model.style.apply_mask else 0
+            rows.read([self.marks.object])
+        return rows
+
+    def open_phrase(self, before: str = "") -> tuple[np.ndarray, np.ndarray]:
+        """The previsual move."""
+        self.read([*self.marks.plain(before), self.marks.object])
+        return self.ask(self.marks.previsual)
+
+    def close_phrase(self) -> tuple[np.ndarray, np.ndarray]:
+        """The visual move, up to its boxes: those that score at least half the best. Or one box, spelled out."""
+        self.read([self.marks.end])
+        if self.model.style.has_queries:
+            found, scores = self.ask(self.marks.visual)
+            return found[scores >= scores[0] / 2], scores[scores >= scores[0] / 2]
+        if self.model.style.no_previsual:
+            return np.float32([[0, 0, 1, 1]]), np.zeros(1)
+        bins, score = [], 1.0
+        for _ in range(4):
+            chance, number = self.log_probs[0, self.marks.locations].exp().max(0)
+            bins, score = [*bins, int(number)], min(score, float(chance))
+            self.read([self.marks.locations[bins[-1]]])
+        return (np.float32([bins]) + 0.5) / len(self.marks.locations), np.array([score])
+
+    def locate(self, phrase: str) -> tuple[np.ndarray, np.ndarray]:
+        self.read([self.marks.object, *self.marks.plain(phrase)])
+        return self.close_phrase()
+
+
+def converse(model: Grounded, image: Image.Image | None, prompt: list[int], max_new: int) -> dict[str, Any]:
+    """Continue a prompt greedily, and make the moves that the model cannot make itself. Returns text and phrases."""
+    reading, marks, style = Reading(model, image), model.vocabulary, model.style
+    words: list[int] = []
+    phrases: list[dict[str, Any]] = []
+    start, found = None, None  # of the open phrase
+    for step in range(len(prompt) + max_new + 1):
+        log_probs = reading.log_probs[0, : marks.size].clone()
+        allowed = marks.end if start is not None else marks.object if image else None
+        log_probs[
+            [token for token in [*marks.added, *[marks.eos] * (start is not None)] if token != allowed]
+        ] = -math.inf
+        token = prompt[step] if step < len(prompt) else int(log_probs.argmax())
+        if (
+            step == len(prompt) + max_new
+            or step >= len(prompt)
+            and model.cfg.instruct
+            and "\n" in marks.decode([token])
+        ):
+            token = marks.end if start is not None else marks.eos
+        if token == marks.eos or reading.length + 3 + MAX_BOXES * style.region_slots // 10 > model.context:
+            break
+        if token == marks.object and start is None:
+            start, is_named = (
+                len(words),
+                marks.end in prompt[step:],
+            )  # a phrase that the prompt spells out is located after
+            if style.has_queries and (style.no_visual or style.use_format_v2 and words and not is_named):
+                found = tuple(values[:1] for values in reading.open_phrase())
+                reading = reading.show_next(found[0])
+            else:
+                reading.read([token])
+        elif token == marks.end and start is not None:
+            if found is None:
+                found = tuple(values[: MAX_BOXES // 10] for values in reading.close_phrase())
+                if style.has_queries:
+                    reading.show_named(found[0])
+            else:
+                reading.earliest = 0
+                reading.read([token])
+            whole, phrase = marks.decode(words), marks.decode(words[start:]).lstrip()
+            corners, scores = (values[found[1] > 0].tolist() for values in found)
+            phrases.append({"span": [len(whole) - len(phrase), len(whole)], "boxes": corners, "scores": scores})
+            start, found = None, None
+        elif token not in marks.added:
+            words.append(token)
+            reading.read([token])
+    return {"text": marks.decode(words), "phrases": phrases}
+
+
+def answer_refcoco(model: Grounded, item: pointing.Item) -> dict[str, Any]:
+    """Of the expression's boxes, the one that makes "There is <expression>" likeliest."""
+    (image,), style = item.open(), model.style
+    reading, (opening, following) = Reading(model, image), pointing.expression_forms(item.texts[0])
+    found = None if style.has_queries and style.no_visual else reading.fork().locate(opening)[0]
+    if found is None or len(found) > 1 and style.add_box and style.use_format_v2:
+        proposed = reading.open_phrase("There is")[0]
+        found = proposed[:MAX_BOXES] if found is None else found
+        found = found[reading.show_next(found).surprise(following).argsort(stable=True).tolist()]
+    return {"corners": found[0].tolist(), "size": image.size}
+
+
+def relate(model: Grounded, image: Image.Image, subject: str, relation: str, box: Any = None) -> tuple[Reading, Tensor]:
+    """After "the <subject> is <relation>": a row for each box that may be named next, and its share of their scores."""
+    reading = Reading(model, image)
+    best = reading.locate(f"the {subject}")[0][:1]
+    reading.show_named(best if box is None else box)
+    found, scores = reading.open_phrase(f" is {relation}")
+    return reading.show_next(found), F.normalize(torch.tensor(scores + 1e-9, dtype=torch.float32), 1, 0).to(
+        reading.device
+    )
+
+
+def answer_aro(model: Grounded, item: pointing.Item) -> dict[str, Any]:
+    """The object's rank among all sequences of its length, with each token's probability averaged over the boxes."""
+    (subject, relation, thing), marks = item.texts, model.vocabulary
+    rows, shares = relate(model, item.open()[0], subject, relation)
+    ids = marks.plain(f" {thing}")
+    chances = (
+        (shares[:, None, None] * rows.feed(marks.plain(" the") + ids)[:, -len(ids) :].exp()).sum(0).log().double().cpu()
+    )
+    best, own = torch.zeros(1).double(), 0.0
+    for place, token in zip(chances, ids):
+        best, own = (best[:, None] + place.topk(10).values).flatten().topk(10).values, own + float(place[token])
+    return {"rank": int((best > own).sum())}
+
+
+def answer_cola(model: Grounded, item: pointing.Item) -> dict[str, Any]:
+    """How well each caption fits each image."""
+
+    def surprises(rows: Reading, words: list[str]) -> Tensor:  # (attributes, boxes)
+        names = [f"{attribute} {words[-1]}" for attribute in words[:-1]] or words
+        every = torch.arange(len(rows.h), device=rows.device)
+        return torch.stack([rows.fork(every).surprise(f" the {name}") for name in names])
+
+    def fit(caption: str, image: Image.Image) -> float:
+        (subject, relation, thing), reading = (part.split() for part in caption.split("#")), Reading(model, image)
+        found = reading.fork().locate(f"the {subject[-1]}")[0]
+        reading.open_phrase()
+        first = surprises(reading.show_next(found), subject)
+        box = int(first.mean(0).argmin())
+        name = " ".join([*subject[:-1][int(first[:, box].argmin()) :][:1], subject[-1]])
+        rows, shares = relate(model, image, name, " ".join(relation), found[box : box + 1])
+        return -float(first[:, box].mean() + shares @ surprises(rows, thing).mean(0).float()) / 2
+
+    pair = item.open()
+    return {"fit": [[fit(caption, image) for image in pair] for caption in item.texts]}
+
+
+def answer_vqa(model: Grounded, item: pointing.Item) -> dict[str, Any]:
+    reading, marks, question = Reading(model, item.open()[0]), model.vocabulary, item.texts[0]
+    template = "### Human: {question}\n### Assistant:" if model.cfg.instruct else model.cfg.vqa_prompt
+    reading.read(marks.plain(template.replace("{question}", question)))
+    options = model.cfg.num_beams, model.cfg.max_new_tokens or 10, model.cfg.length_penalty
+    (ids,) = beam_search(reading, 1, marks.size, marks.added, marks.eos, *options, min_new=1)
+    return {
+        "question_id": item.id,
+        "answer": marks.decode(ids).strip().split("\n")[0].lower().strip(string.punctuation + " "),
+    }
+
+
+ANSWERS = {"refcoco": answer_refcoco, "vqa": answer_vqa, "aro": answer_aro, "cola": answer_cola}
+
+
+def open_benchmarks(cfg: Config) -> list[tuple[str, list[pointing.Item]]]:
+    with blame("eval_images"):
+        finder = layouts.ImageFinder(cfg.eval_images) if cfg.eval_images else None
+    benchmarks = []
+    for name, (read, _) in pointing.BENCHMARKS.items():
+        with blame(f"eval_{name}"):
+            items = read(getattr(cfg, f"eval_{name}"), finder) if getattr(cfg, f"eval_{name}") else None
+            if items == []:
+                raise UserError("the file has no entries")
+        if items and name in ("aro", "cola") and not (cfg.add_visual_token and not cfg.no_previsual):
+            raise UserError(f"--eval_{name} needs a model with a detector (--add_visual_token)")
+        benchmarks += [(name, [items[i] for i in subset(len(items), cfg.eval_samples)])] if items else []
+    return benchmarks
+
+
+def benchmark_scores(model: Grounded, benchmarks: list[Any], cfg: Config, device: torch.device) -> dict[str, float]:
+    """Scores each benchmark, and leaves its answers in samples/, with a picture of some of RefCOCO's boxes."""
+    scores: dict[str, float] = {}
+    for name, items in benchmarks:
+        mine = []
+        with common.evaluating(model, cfg, device):
+            for number in common.track(range(common.rank(), len(items), common.world_size()), name):
+                with suppress(Rejected):
+                    mine.append((number, ANSWERS[name](model, items[number])))
+        found = sorted(common.gather(mine), key=lambda pair: pair[0])
+        if len(found) < len(items):
+            scores[f"{name}_skipped_images"] = len(items) - len(found)
+            common.say(f"warning: left out {len(items) - len(found)} {name} entries with corrupt images")
+        if not found:
+            raise UserError(f"--eval_{name}: none of its images can be read")
+        kept, answers = [items[number] for number, _ in found], [answer for _, answer in found]
+        scores.update(pointing.BENCHMARKS[name][1](kept, answers))
+        common.on_rank_0(functools.partial(pointing.save, name, kept, answers, files.join(cfg.out_dir, "samples")))
+    return scores
+
+
+def sample_grounded(cfg: Config, device: torch.device) -> str:
+    """Continue --prompt about one image, by default a held-out one. Prints each phrase's boxes, and draws them."""
+    with blame("images"):
+        shown = [images.read(url) for url in cfg.images] or [
+            items[0].open()[0] for _, items in open_benchmarks(cfg)[:1]
+        ]
+    if len(shown) > 1 or not (shown or cfg.prompt):
+        raise UserError("--mode sample takes one of --images, a --prompt, or both")
+    model: Any = build_model(cfg, find_start(cfg))[0].to(device)
+    prompt = f"### Human: {cfg.prompt}\n### Assistant:" if cfg.instruct else cfg.prompt
+    ids = model.vocabulary.parse_phrases(prompt, bool(shown))
+    with common.evaluating(model, cfg, device):
+        said = converse(model, shown[0] if shown else None, ids, cfg.max_new_tokens or 40)
+    common.say(said["text"])
+    for phrase in said["phrases"]:
+        phrase["boxes"] = (
+            (np.reshape(phrase["boxes"], (-1, 4)).clip(0, 1) * np.tile(shown[0].size, 2)).round(1).tolist()
+        )
+        common.say(f"  {said['text'][slice(*phrase['span'])]}: {phrase['boxes'] or 'not found'}")
+    record = {"prompt": cfg.prompt, "images": cfg.images, **said}
+    common.on_rank_0(lambda: pointing.save_sample(record, shown, files.join(cfg.out_dir, "samples")))
+    return said["text"]
+
+
+def write_grounded_demo() -> None:
+    """The shapes world with boxes, and a tiny tower and language model. Both are random, and both train."""
+    from transformers import GPTNeoXConfig, GPTNeoXForCausalLM, ViTConfig, ViTModel
+
+    common.say(f"writing the demo's files to {GROUNDED_DEMO}")
+    torch.manual_seed(0)
+    sizes: Any = dict(hidden_size=64, intermediate_size=128, num_attention_heads=4, initializer_range=0.06)
+    with files.create_folder(GROUNDED_DEMO) as folder, weights.loading("the demo's models"):
+        shape_phrases.write(folder)
+        tokens = shapes.write_tokenizer(folder / "lm", shape_phrases.WORDS)
+        GPTNeoXForCausalLM(GPTNeoXConfig(vocab_size=tokens, num_hidden_layers=2, **sizes)).save_pretrained(
+            folder / "lm"
+        )
+        vision = ViTModel(ViTConfig(image_size=shapes.SIZE, patch_size=8, num_hidden_layers=1, **sizes))
+        nn.init.normal_(vision.embeddings.position_embeddings, std=0.3)
+        vision.save_pretrained(folder / "vision")
+
+
+# ---------------------------------------------------------------------------------------------------------------------
 # Set-up
 
 
@@ -779,7 +1607,7 @@ def write_demo() -> None:
 
 
 class Start(NamedTuple):
-    """Where the weights come from: a checkpoint of ours (`meta`), a file of OpenFlamingo's (`theirs`), or nowhere."""
+    """Where the weights come from: a checkpoint of ours (`meta`), the original's file (`theirs`), or nowhere."""
 
     path: str = ""
     resume: bool = False
@@ -794,57 +1622,65 @@ def find_start(cfg: Config) -> Start:
         ("out_dir", openflamingo.latest_in(cfg.out_dir)),
         ("init", cfg.init),
     ]:
+        resume = flag == "out_dir" or flag == "resume_from_checkpoint" and not cfg.restart
         with blame(flag):
             ours = common.find_checkpoint(path) if path else None
             if ours:
-                return Start(ours[0], flag != "init", meta=ours[1])
+                return Start(ours[0], resume, meta=ours[1])
             if path and path != cfg.out_dir:
                 file = openflamingo.file_at(path)
-                return Start(file, flag != "init", theirs=openflamingo.read(file))
+                return Start(file, resume, theirs=ARCHITECTURES[cfg.arch].files.read(file))
     if cfg.mode != "train":
         raise UserError(f"--mode {cfg.mode} needs weights, and {cfg.out_dir} has none; give --out_dir or --init")
     return Start()
 
 
-def build_model(cfg: Config, start: Start) -> tuple[Flamingo, dict[str, Any]]:
+def build_model(cfg: Config, start: Start) -> tuple[Any, dict[str, Any]]:
     """The model with its starting weights, on the CPU, and what identifies it. Fills in the flags left open."""
-    lm, vocabulary = load_language_model(cfg)
+    arch = ARCHITECTURES[cfg.arch]
+    lm, vocabulary = load_language_model(cfg, functools.partial(arch.vocabulary, cfg))
     vision = load_vision_tower(cfg)
     identity = {
         "lm_path": common.fingerprint(lm.parameters()),
         "tokenizer_path": vocabulary.fingerprint(),
         "vision_encoder_path": common.fingerprint(vision.parameters()),
     }
-    fallback = {"cross_attn_every_n_layers": 1, "vocab_size": vocabulary.size, "train_head_rows": True}
-    read_off = openflamingo.settings(start.theirs.weights) if start.theirs else {}
+    fallback = {
+        "head_width": 256,
+        "cross_attn_every_n_layers": 1,
+        "vocab_size": vocabulary.size,
+        "train_head_rows": True,
+    }
+    read_off = arch.files.settings(start.theirs.weights) if start.theirs else {}
     for name, value in {**fallback, **read_off, "image_size": vision.size}.items():
         if getattr(cfg, name) is None:
             setattr(cfg, name, value)
     cfg.train_head_rows = cfg.train_head_rows and not cfg.freeze_lm_embeddings
-    common.require_at_least(cfg, max(vocabulary.eoc, vocabulary.image) + 1, "vocab_size")
+    common.require_at_least(cfg, max(vocabulary.added) + 1, "vocab_size")
     identity.update({name: getattr(cfg, name) for name in MODEL_FLAGS})
     vocabulary.size = min(vocabulary.size, cfg.vocab_size or vocabulary.size)
 
     torch.manual_seed(cfg.seed)
-    model = Flamingo(cfg, vision, lm, vocabulary)  # the one place where the architecture is chosen
+    model = arch.model(cfg, vision, lm, vocabulary)
     if start.path:
-        load_start(model, start, identity, partial=cfg.init_partial and not start.resume)
+        partial = cfg.init_partial and not start.resume
+        if start.meta and not partial:
+            common.require_same(start.path, start.meta, identity)
+        model.changed = common.load_weights(model, *arch.load(model, start, cfg), start.path, partial)
     return model, identity
 
 
-def load_start(model: Flamingo, start: Start, identity: dict[str, Any], partial: bool) -> None:
+def load_flamingo(model: Flamingo, start: Start, _: Config) -> tuple[dict[str, Tensor], list[str]]:
+    """The tensors of a start, and the names that must be among them."""
     required = model.own_weights()
-    if start.theirs:
-        state = openflamingo.import_weights(start.theirs.weights, model.layout)
-        for rows in ("token_rows", "head_rows"):  # OpenFlamingo leaves out Llama's head, and MPT's frozen table
-            if rows in required and rows not in state:
-                required.remove(rows)
-                common.say(f"{start.path} has no {rows} for <image> and <|endofchunk|>; they start as the mean row")
-    else:
-        if start.meta and not partial:
-            common.require_same(start.path, start.meta, identity)
-        state = dict(checkpoints.read(start.path, "model"))
-    model.changed = common.load_weights(model, state, required, start.path, partial)
+    if not start.theirs:
+        return dict(checkpoints.read(start.path, "model")), required
+    state = openflamingo.import_weights(start.theirs.weights, model.layout)
+    for rows in ("token_rows", "head_rows"):  # OpenFlamingo leaves out Llama's head, and MPT's frozen table
+        if rows in required and rows not in state:
+            required.remove(rows)
+            common.say(f"{start.path} has no {rows} for <image> and <|endofchunk|>; they start as the mean row")
+    return state, required
 
 
 def open_streams(cfg: Config, prefix: str, held_out: bool) -> list[Stream]:
@@ -905,7 +1741,7 @@ def open_tasks(cfg: Config) -> list[fewshot.Task]:
 # Evaluation
 
 
-def held_out_loss(model: Flamingo, streams: list[Stream], cfg: Config, device: torch.device) -> dict[str, float]:
+def held_out_loss(model: Any, streams: list[Stream], cfg: Config, device: torch.device) -> dict[str, float]:
     """The loss per target, and the same with each sample given the next one's images.
 
     The batches are the same at any world size; ranks take them in turn.
@@ -922,24 +1758,29 @@ def held_out_loss(model: Flamingo, streams: list[Stream], cfg: Config, device: t
     mine = requests[common.rank() :: common.world_size()]
     sums = torch.zeros(3, len(streams), dtype=torch.float64)  # loss, shuffled loss, targets
     seen = Tally()
-    build = batch_builder(cfg, model, streams, training=False)
+    build, further = ARCHITECTURES[cfg.arch].batch_builder(cfg, model, streams, False), []
     with common.evaluating(model, cfg, device), common.prefetch(build, mine, cfg.workers, device) as loader:
         for batch, tally in common.track(loader, "held-out loss", len(mine)):
-            latents = model.see(batch.images)
-            swapped = latents[batches.others_images(batch.image_counts.tolist())]
-            sums += torch.stack([model(batch, latents), model(batch, swapped), batch.streams.sum(1)]).cpu()
+            *losses, others = model.held_out(batch)
+            sums += torch.stack([*losses, batch.streams.sum(1)]).cpu()
+            further += [(name, float(value)) for name, value in others.items()]
             seen.add(tally)
     seen = functools.reduce(Tally.add, common.gather([seen]), Tally())
     for note in seen.notes:
         common.say(f"warning: left out a corrupt held-out sample ({note})")
     loss, shuffled, targets = torch.stack(common.gather([sums])).sum(0)
-    scores = {"loss": loss.sum() / targets.sum(), "loss_shuffled_images": shuffled.sum() / targets.sum()}
+    scores: dict[str, Any] = {
+        "loss": loss.sum() / targets.sum(),
+        "loss_shuffled_images": shuffled.sum() / targets.sum(),
+    }
     for i, stream in enumerate(streams):
         if not targets[i]:
             raise UserError(f"--{stream.flag}: no usable sample; see the stream's format in docs/data.md")
         scores[f"loss_{stream.name}"] = loss[i] / targets[i]
         if stream.name != "pile":
             scores[f"loss_{stream.name}_shuffled_images"] = shuffled[i] / targets[i]
+    further = common.gather(further)
+    scores.update({f"loss_{name}": fmean(value for key, value in further if key == name) for name in dict(further)})
     irregular = {key: seen.counts[key] for key in Tally.KEYS if key != "samples" and seen.counts[key]}
     return {**{key: float(value) for key, value in scores.items()}, **irregular}
 
@@ -1006,7 +1847,8 @@ def few_shot_scores(model: Flamingo, tasks: list[fewshot.Task], cfg: Config, dev
 
 
 def evaluate(cfg: Config, device: torch.device) -> dict[str, float]:
-    streams, tasks = open_streams(cfg, "val_", held_out=True), open_tasks(cfg)
+    arch = ARCHITECTURES[cfg.arch]
+    streams, tasks = open_streams(cfg, "val_", held_out=True), arch.open_tasks(cfg)
     if not streams and not tasks:
         streams = open_streams(cfg, "", held_out=True)
         if not streams:
@@ -1016,7 +1858,7 @@ def evaluate(cfg: Config, device: torch.device) -> dict[str, float]:
     model = build_model(cfg, start)[0].to(device)
     common.say(f"weights: {start.path}")
     step = {"step": start.meta["step"]} if start.meta else {}
-    scores = {**step, **held_out_loss(model, streams, cfg, device), **few_shot_scores(model, tasks, cfg, device)}
+    scores = {**step, **held_out_loss(model, streams, cfg, device), **arch.task_scores(model, tasks, cfg, device)}
     common.report(cfg.out_dir, scores)
     return scores
 
@@ -1053,8 +1895,15 @@ def sample(cfg: Config, device: torch.device) -> str:
 
 
 def export(cfg: Config) -> None:
-    """Write export/checkpoint.pt for the open-flamingo package, and the arguments to build its model with."""
-    model, _ = build_model(cfg, find_start(cfg))
+    """Write export/checkpoint.pt in the original project's layout, and beside it what its model is built with."""
+    start, folder = find_start(cfg), files.join(cfg.out_dir, "export")
+    content, about = ARCHITECTURES[cfg.arch].export(build_model(cfg, start)[0], cfg, start)
+    common.on_rank_0(lambda: weights.write(files.join(folder, "checkpoint.pt"), content))
+    common.on_rank_0(lambda: text.write_json(files.join(folder, "config.json"), about))
+    common.say(f"wrote {folder}/checkpoint.pt")
+
+
+def export_flamingo(model: Flamingo, cfg: Config, _: Start) -> tuple[dict[str, Any], dict[str, Any]]:
     names = {*model.own_weights(), *model.changed, f"lm.{model.layout.embedding}", f"lm.{model.layout.head}"}
     is_open_clip = isinstance(model.vision, OpenClipTower)
     if is_open_clip and not cfg.vision_encoder_pretrained:  # a random tower cannot be fetched by name
@@ -1067,15 +1916,10 @@ def export(cfg: Config) -> None:
         "tokenizer_path": cfg.tokenizer_path or cfg.lm_path,
         "cross_attn_every_n_layers": cfg.cross_attn_every_n_layers,
     }
-    folder = files.join(cfg.out_dir, "export")
-    about = {"create_model_and_transforms": arguments, "vision_tokens": cfg.vision_tokens, "vocab_size": cfg.vocab_size}
-    common.on_rank_0(lambda: weights.write(files.join(folder, "checkpoint.pt"), state))
-    common.on_rank_0(lambda: text.write_json(files.join(folder, "config.json"), about))
-    common.say(f"wrote {folder}/checkpoint.pt")
     if not is_open_clip or (cfg.perceiver_depth, cfg.perceiver_latents) != (6, 64):
-        common.say(
-            "note: the open-flamingo package builds only open_clip towers and a perceiver of 6 layers, 64 latents"
-        )
+        common.say("note: the open-flamingo package builds only open_clip towers and 6 perceiver layers of 64 latents")
+    about = {"create_model_and_transforms": arguments, "vision_tokens": cfg.vision_tokens, "vocab_size": cfg.vocab_size}
+    return state, about
 
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -1120,8 +1964,11 @@ class Plan:
             positions = self.advance(positions, step)
 
     def old_names(self, row: dict[str, Any]) -> dict[str, Any]:
-        """The keys that OpenFlamingo's dashboards read."""
-        names = {"global_step": row["step"]}
+        """The keys that OpenFlamingo's and CoVLM's dashboards read."""
+        names = {"global_step": row["step"], "sample_num": row["samples"], "scale": row.get("loss_scale", 1.0)}
+        if "total_laion_token" in row:
+            total = row["total_laion_token"] + row.get("total_pile_token", 0)
+            names.update(loss_groundcaption=row["loss_laion"], loss_cls=0.0, total_token=total)
         for name, theirs in [("laion", "laion"), ("mmc4", "c4")]:
             if name in self.sizes:
                 names[f"{theirs}_samples_per_second"] = speed = self.sizes[name] / row["step_time"]
@@ -1138,7 +1985,7 @@ def make_optimizer(model: Flamingo, cfg: Config) -> torch.optim.Optimizer:
     return torch.optim.AdamW(groups, lr=cfg.lr, betas=(0.9, 0.999), eps=1e-8, fused=True)
 
 
-def restore(start: Start, model: Flamingo, optimizer: torch.optim.Optimizer, plan: Plan) -> common.Progress:
+def restore(start: Start, model: Bridge, optimizer: torch.optim.Optimizer, plan: Plan) -> common.Progress:
     """The optimizer's state and the place in the run; the weights are loaded already."""
     if not (start.resume and start.theirs):
         return common.restore(start.path, start.meta if start.resume else None, model, optimizer)
@@ -1146,8 +1993,8 @@ def restore(start: Start, model: Flamingo, optimizer: torch.optim.Optimizer, pla
         raise UserError(f"{start.path} holds only weights, so there is nothing to resume; give it to --init")
     trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
     common.load_optimizer(optimizer, model, openflamingo.import_optimizer(start.theirs, model.layout, trained))
-    step = (start.theirs.epoch + 1) * plan.epoch
-    common.say(f"resuming from {start.path} after update {step}")
+    step = (start.theirs.epoch + 1) * (plan.epoch if start.theirs.counts_epochs else 1)
+    common.say(f"resuming from {start.path} after update {step}" + ", with a fresh optimizer" * (not optimizer.state))
     return common.Progress(step, {name: step * size for name, size in plan.sizes.items()})
 
 
@@ -1170,9 +2017,55 @@ def accumulate_gradients(
     return terms
 
 
+class Architecture(NamedTuple):
+    """All that differs between the two models. Nothing else asks which one it has."""
+
+    model: Callable[..., Bridge]
+    vocabulary: Callable[[Config, Any], Vocabulary]
+    files: Any  # the module that reads the original project's checkpoints
+    load: Callable[..., tuple[dict[str, Tensor], list[str]]]
+    batch_builder: Callable[..., Any]
+    make_optimizer: Callable[..., torch.optim.Optimizer]
+    accumulate_gradients: Callable[..., dict[str, Tensor]]
+    open_tasks: Callable[[Config], list[Any]]
+    task_scores: Callable[..., dict[str, float]]
+    sample: Callable[[Config, torch.device], str]
+    export: Callable[..., tuple[dict[str, Any], dict[str, Any]]]
+
+
+ARCHITECTURES = {
+    "openflamingo": Architecture(
+        Flamingo,
+        lambda _, tokenizer: Vocabulary(tokenizer),
+        openflamingo,
+        load_flamingo,
+        batch_builder,
+        make_optimizer,
+        accumulate_gradients,
+        open_tasks,
+        few_shot_scores,
+        sample,
+        export_flamingo,
+    ),
+    "grounded": Architecture(
+        Grounded,
+        lambda cfg, tokenizer: Marks(tokenizer, 0 if cfg.add_visual_token else cfg.location_token_num),
+        covlm,
+        load_grounded,
+        grounded_builder,
+        grounded_optimizer,
+        grounded_gradients,
+        open_benchmarks,
+        benchmark_scores,
+        sample_grounded,
+        export_grounded,
+    ),
+}
+
+
 def train(cfg: Config, device: torch.device, stop: common.StopRequest) -> None:
-    streams = open_streams(cfg, "", held_out=False)
-    val_streams, tasks = open_streams(cfg, "val_", held_out=True), open_tasks(cfg)
+    arch, streams = ARCHITECTURES[cfg.arch], open_streams(cfg, "", held_out=False)
+    val_streams, tasks = open_streams(cfg, "val_", held_out=True), arch.open_tasks(cfg)
     names = [stream.name for stream in streams]
     plan, start = Plan(cfg, names), find_start(cfg)
     model, identity = build_model(cfg, start)
@@ -1180,10 +2073,10 @@ def train(cfg: Config, device: torch.device, stop: common.StopRequest) -> None:
     identity.update({f"{name}_shards": None for name in STREAMS}, **{s.flag: s.shards.fingerprint() for s in streams})
     if start.resume and start.meta:
         common.require_same(start.path, start.meta, identity)
-    build, saved = batch_builder(cfg, model, streams, training=True), {*model.own_weights(), *model.changed}
+    build, saved = arch.batch_builder(cfg, model, streams, True), {*model.own_weights(), *model.changed}
 
     parallel = common.parallelize(model, model.blocks(), cfg, device)
-    optimizer = make_optimizer(model, cfg)
+    optimizer = arch.make_optimizer(model, cfg)
     progress = restore(start, model, optimizer, plan)
     del start  # it may hold a whole checkpoint
     trained = sum(p.numel() for p in model.parameters() if p.requires_grad)
@@ -1201,12 +2094,15 @@ def train(cfg: Config, device: torch.device, stop: common.StopRequest) -> None:
                 with log.timing("data_time"):
                     micro_batches, tallies = zip(*[next(loader) for _ in range(plan.accumulation)])
                 common.seed_step(cfg.seed, step)
-                terms = accumulate_gradients(parallel, micro_batches, names, cfg, progress.loss_scale(cfg.precision))
+                scale = progress.loss_scale(cfg.precision)
+                terms = arch.accumulate_gradients(parallel, micro_batches, names, cfg, scale)
                 lr = cfg.lr * common.lr_factor(cfg.lr_scheduler, step, cfg.warmup_steps, plan.steps)
                 row = common.update(
                     optimizer, progress, terms, tallies, lr=lr, clip=cfg.clip, precision=cfg.precision, stop=stop
                 )
                 progress.positions = plan.advance(progress.positions, step)
+                for key in [key for key in row if key.startswith("total_")]:  # these count from the start of the run
+                    progress.counts[key] = progress.counts.get(key, 0) + round(row.pop(key))
             log.check_data(tallies, cfg.max_corrupt_rate)
 
             evaluation_due = common.is_due(progress.step, cfg.eval_every, plan.steps)
@@ -1214,7 +2110,9 @@ def train(cfg: Config, device: torch.device, stop: common.StopRequest) -> None:
             log.step(row, validation)
             if progress.should_save(cfg.save_every, plan.steps):
                 log.flush()
-                folder = common.save_checkpoint(cfg, model, saved, optimizer, progress, identity)
+                folder = common.save_checkpoint(
+                    cfg, model, saved, optimizer, progress, identity, cfg.skip_delete_pattern
+                )
                 if cfg.save_checkpoints_to_wandb:
                     log.upload(folder)
             if progress.stopping:
@@ -1224,7 +2122,7 @@ def train(cfg: Config, device: torch.device, stop: common.StopRequest) -> None:
     stop.release()
     scores = {
         **(validation or held_out_loss(model, val_streams, cfg, device)),
-        **few_shot_scores(model, tasks, cfg, device),
+        **arch.task_scores(model, tasks, cfg, device),
     }
     if scores:
         common.report(cfg.out_dir, {"step": progress.step, **scores})
@@ -1243,14 +2141,15 @@ def main(argv: Sequence[str] | None = None) -> None:
         stop = common.StopRequest(cfg.out_dir, listen=cfg.mode == "train")
         with stop, common.processes(cfg.device, cfg.dist_url, cfg.dist_backend, not cfg.no_set_device_rank) as device:
             cfg.precision = common.pick_precision(cfg.precision, device)
-            if any(str(value).startswith(str(DEMO)) for value in vars(cfg).values()) and not DEMO.exists():
-                write_demo()
+            for folder, write in [(DEMO, write_demo), (GROUNDED_DEMO, write_grounded_demo)]:
+                if any(str(folder) in str(value) for value in vars(cfg).values()) and not folder.exists():
+                    write()
             if cfg.mode == "train":
                 train(cfg, device, stop)
             elif cfg.mode == "eval":
                 evaluate(cfg, device)
             elif cfg.mode == "sample":
-                sample(cfg, device)
+                ARCHITECTURES[cfg.arch].sample(cfg, device)
             else:
                 export(cfg)
 

@@ -742,7 +742,7 @@ def open_data(cfg: Config, training: bool) -> Data:
         return made
 
     both = [views(source, flag, augment) for flag, source in sources.items() for augment in (True, False)]
-    return Data(*both or (None, None), held_out and views(held_out, val_flag, False))
+    return Data(*both)._replace(held_out=held_out and views(held_out, val_flag, False))
 
 
 def centre_share(cfg: Config) -> float:
@@ -864,7 +864,7 @@ def draw(model: Any, pixels: Tensor, cfg: Config, device: torch.device) -> list[
 
 def some_images(data: Data) -> Tensor:
     views = data.held_out or data.plain
-    pixels = views(range(min(100, views.order.total))).images[:6] if views else []
+    pixels: Any = views(range(min(100, views.order.total))).images[:6] if views else []
     if not len(pixels):
         raise UserError("nothing to draw: give --images")
     return pixels
@@ -936,9 +936,6 @@ class TorchSteps:
 
     def fetch(self) -> Any:
         """Bring the model up to date for evaluating or saving, and return what is to be saved of the optimizer."""
-        if self.cfg.task == "probe":  # DDP shares rank 0's BatchNorm statistics only before a forward pass
-            head = self.model.get_submodule("head.0")
-            head.load_state_dict(common.on_rank_0(lambda: {name: b.cpu() for name, b in head.state_dict().items()}))
         return self.optimizer
 
 

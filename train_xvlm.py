@@ -26,24 +26,9 @@ from torch import Tensor, nn
 
 if TYPE_CHECKING or not __package__:  # a plain file in a clone
     import common
-    from data import (
-        annotations,
-        boxes,
-        checkpoints,
-        files,
-        groups,
-        images,
-        metrics,
-        pictures,
-        scores,
-        shape_tasks,
-        towers,
-        weights,
-        xvlm,
-        xvlm_yaml,
-    )
+    from data import boxes, checkpoints, files, groups, images, metrics, pictures, scores, shape_tasks, taskfiles
+    from data import towers, weights, xvlm, xvlm_yaml
     from data import text as texts
-    from data.annotations import Entry, as_list
     from data.errors import UserError, blame, exit_on_user_error
     from data.examples import Layout, Reader
     from data.groups import COUNTS, Batch, Request, Source
@@ -51,27 +36,13 @@ if TYPE_CHECKING or not __package__:  # a plain file in a clone
     from data.order import Tally, generator, subset
     from data.packing import Ragged, Runs, beside
     from data.rewards import Reward
+    from data.taskfiles import Entry, as_list
     from data.wordpieces import Masking, Vocabulary, clean_caption
 else:  # installed as nanorecipes
     from . import common
-    from .data import (
-        annotations,
-        boxes,
-        checkpoints,
-        files,
-        groups,
-        images,
-        metrics,
-        pictures,
-        scores,
-        shape_tasks,
-        towers,
-        weights,
-        xvlm,
-        xvlm_yaml,
-    )
+    from .data import boxes, checkpoints, files, groups, images, metrics, pictures, scores, shape_tasks, taskfiles
+    from .data import towers, weights, xvlm, xvlm_yaml
     from .data import text as texts
-    from .data.annotations import Entry, as_list
     from .data.errors import UserError, blame, exit_on_user_error
     from .data.examples import Layout, Reader
     from .data.groups import COUNTS, Batch, Request, Source
@@ -79,6 +50,7 @@ else:  # installed as nanorecipes
     from .data.order import Tally, generator, subset
     from .data.packing import Ragged, Runs, beside
     from .data.rewards import Reward
+    from .data.taskfiles import Entry, as_list
     from .data.wordpieces import Masking, Vocabulary, clean_caption
 
 # Shapes: B rows of text, T tokens in a row, M tokens in all rows, I images, N tokens of an image, G patches a side,
@@ -808,7 +780,7 @@ class XVLM(nn.Module):
     def conclude(
         self, split: Split, mine: list[tuple[list[int], Sequence[Any]]]
     ) -> tuple[dict[str, float], dict[int, Any]]:
-        """The scores and all predictions, given this rank's. Chance is the score of the predictions in another order."""
+        """The scores and all predictions, given this rank's. Chance is their score in another order."""
         found = dict(sorted(common.gather([pair for numbers, values in mine for pair in zip(numbers, values)])))
         entries, predictions = [split.entries[number] for number in found], list(found.values())
         shuffled = self.score(entries, [predictions[i] for i in subset(len(predictions), 0)])
@@ -837,7 +809,7 @@ class XVLM(nn.Module):
 
 class Retrieval(XVLM):
     TERMS = {"itc": "rows", "itm": "pairs"}
-    BEST = ("r_mean",)
+    BEST: tuple[str, ...] = ("r_mean",)
     SHORTLIST = 10  # the longest list that a score looks at
 
     def __init__(self, cfg: Config, parts: Parts) -> None:
@@ -852,7 +824,7 @@ class Retrieval(XVLM):
     def complete(cls, entries: list[Entry], flag: str, cfg: Config) -> list[Entry]:
         if not all(entry.get("caption") for entry in entries):
             raise UserError('every entry needs a "caption"')
-        return annotations.by_caption(entries) if flag == "train_file" else annotations.by_image(entries)
+        return taskfiles.by_caption(entries) if flag == "train_file" else taskfiles.by_image(entries)
 
     def prepare(self, reader: Reader, training: Source | None) -> None:
         self.reader = reader
@@ -1121,14 +1093,14 @@ class Grounding(XVLM):
     """What the two ways of finding a box share."""
 
     FIELDS = ["image", "text", "text"]
-    BEST = ("val_d", "score")
+    BEST: tuple[str, ...] = ("val_d", "score")
 
     def box(self, entry: Entry, prediction: Any, width: int, height: int) -> boxes.Box:
         raise NotImplementedError
 
     def score(self, entries: list[Entry], predictions: list[Any]) -> dict[str, float]:
         hits: dict[str, list[bool]] = {}
-        for entry, prediction in zip(entries, predictions):
+        for entry, prediction in zip(entries, predictions) if "bbox" in entries[0] else []:
             size = (entry["width"], entry["height"]) if "width" in entry else images.read(entry["urls"][0]).size
             is_hit = boxes.iou(self.box(entry, prediction, *size), entry["bbox"], least_overlap=1) >= 0.5
             hits.setdefault(f"{entry['split']}_d" if entry.get("split") else "score", []).append(is_hit)
@@ -1160,8 +1132,8 @@ class WeakGrounding(Grounding, Retrieval):
     @classmethod
     def complete(cls, entries: list[Entry], flag: str, cfg: Config) -> list[Entry]:
         if flag != "train_file":
-            annotations.add_boxes(entries, cfg.refcoco_data)
-            annotations.add_detections(entries, cfg.det_file)
+            taskfiles.add_boxes(entries, cfg.refcoco_data)
+            taskfiles.add_detections(entries, cfg.det_file)
         return entries
 
     def heat(self, batch: Batch, sight: Sight, blocks: Sequence[int]) -> Tensor:
@@ -1226,7 +1198,7 @@ class BoxGrounding(Grounding):
 
     @classmethod
     def complete(cls, entries: list[Entry], flag: str, cfg: Config) -> list[Entry]:
-        annotations.add_boxes(entries, cfg.refcoco_data)
+        taskfiles.add_boxes(entries, cfg.refcoco_data)
         return entries
 
     def summaries(self, batch: Batch, sight: Sight) -> Tensor:
@@ -1271,7 +1243,7 @@ class VQA(XVLM):
     def prepare(self, reader: Reader, training: Source | None) -> None:
         if self.cfg.val_file or self.cfg.test_file or self.cfg.mode == "sample":
             with blame("answer_list"):
-                self.answers = annotations.read_answers(self.cfg.answer_list)
+                self.answers = taskfiles.read_answers(self.cfg.answer_list)
             self.candidates = Ragged.of([reader.answer(answer) for answer in self.answers])
 
     def question(self, batch: Batch, sight: Sight) -> Sight:
@@ -1411,11 +1383,11 @@ class Captioning(XVLM):
     @classmethod
     def complete(cls, entries: list[Entry], flag: str, cfg: Config) -> list[Entry]:
         if flag == "train_file":
-            return annotations.by_caption(entries)
-        entries, truth = annotations.by_image(entries), flag.replace("_file", "_gt_file")
+            return taskfiles.by_caption(entries)
+        entries, truth = taskfiles.by_image(entries), flag.replace("_file", "_gt_file")
         if getattr(cfg, truth):
             with blame(truth):
-                annotations.add_references(entries, getattr(cfg, truth))
+                taskfiles.add_references(entries, getattr(cfg, truth))
         return entries
 
     def losses(self, batch: Batch, sight: Sight, **options: Any) -> dict[str, Tensor]:
@@ -1430,7 +1402,7 @@ class Captioning(XVLM):
         """transformers 4.12's: a hypothesis scores its summed log-probability over its length, the prompt included."""
         beams, count, sep = self.cfg.num_beams, len(sight.views), self.vocabulary.sep
         decoder = Decoder(self.decoder, sight, self.prompt, beams)
-        sums = beside(np.tile(np.float32([0] + [-1e9] * (beams - 1)), (count, 1)), sight.table)  # (I, beams)
+        sums = beside(np.tile(np.array([0] + [-1e9] * (beams - 1), np.float32), (count, 1)), sight.table)  # (I, beams)
         closed: list[list[tuple[float, list[int]]]] = [[] for _ in range(count)]
         done, first_row = [False] * count, beside(np.arange(count)[:, None] * beams, sums)
         for length in range(len(self.prompt), self.cfg.max_length):
@@ -1465,7 +1437,7 @@ class Captioning(XVLM):
         return scores.coco_scores(predictions, references) if all(references) else {}  # type: ignore[arg-type]
 
     def write_results(self, folder: str, epoch: int | None, found: list[tuple[Entry, Any]]) -> None:
-        rows = [{"image_id": annotations.coco_id(entry), "caption": caption} for entry, caption in found]
+        rows = [{"image_id": taskfiles.coco_id(entry), "caption": caption} for entry, caption in found]
         texts.write_json(files.join(folder, "test_eval.json" if epoch is None else f"test_epoch{epoch}.json"), rows)
 
     @classmethod
@@ -1524,7 +1496,7 @@ class SelfCritical(Captioning):
             greedy = self.roll_out(sight, None)
             self.decoder.train()
         references = [group for group in batch.references for _ in range(each)] + batch.references[: len(greedy)]
-        rewards = np.float32(self.reward([self.caption(ids[:-1]) for ids in drawn + greedy], references))
+        rewards = np.array(self.reward([self.caption(ids[:-1]) for ids in drawn + greedy], references), np.float32)
         own = rewards[: count * each].reshape(count, each)
         baseline = rewards[count * each :, None] if greedy else (own.sum(1, keepdims=True) - own) / (each - 1)
         ids = common.to_device(Ragged.of(drawn), sight.table.device)
@@ -1800,7 +1772,7 @@ def read_entries(cfg: Config, flag: str) -> list[Entry]:
         {"": cfg.vqa_root or cfg.image_root, "vg": cfg.vg_root or cfg.image_root, "gqa": ""},
     )
     with blame(flag):
-        entries = annotations.read(getattr(cfg, flag), kind.FIELDS if flag == "train_file" else kind.FIELDS[:-1], roots)
+        entries = taskfiles.read(getattr(cfg, flag), kind.FIELDS if flag == "train_file" else kind.FIELDS[:-1], roots)
         return kind.complete(entries, flag, cfg)
 
 
@@ -1850,7 +1822,7 @@ def run_split(
 ) -> tuple[dict[str, float], list[tuple[Entry, Any]]]:
     """The losses, where the entries allow them, and the task's scores; and each usable entry with its prediction."""
     requests = common.my_batches(range(len(split.entries)), cfg.batch_size_test)
-    mine, sums, seen = [], [], Tally()
+    mine, sums, seen = [], list[Any](), Tally()
     with common.evaluating(model, cfg, device):
         with common.prefetch(groups.HeldOut(split.source), requests, cfg.workers, device) as loader:
             for batch, numbers, tally in common.track(loader, split.name, len(requests)):
@@ -1870,8 +1842,8 @@ def run_split(
     for name in model.TERMS:
         total, count = (math.fsum(row[i] for row in sums if row[0] == name) for i in (1, 2))
         terms.update({f"loss_{name}": total / count} if count else {})
-    losses = {"loss": sum(terms.values()), **(terms if len(terms) > 1 else {})} if terms else {}
-    return {**losses, **task_scores, **seen.counts}, [(split.entries[number], value) for number, value in found.items()]
+    means = {"loss": sum(terms.values()), **(terms if len(terms) > 1 else {})} if terms else {}
+    return {**means, **task_scores, **seen.counts}, [(split.entries[number], value) for number, value in found.items()]
 
 
 def draw_some(model: XVLM, found: list[tuple[Entry, Any]], cfg: Config) -> list[str]:
@@ -1959,12 +1931,12 @@ def export(cfg: Config) -> None:
 
 
 class AdamW(torch.optim.AdamW):
-    """transformers 4.12's rule, which adds epsilon before the bias correction and decays last, in torch's fused kernel."""
+    """transformers 4.12's rule, with epsilon before the bias correction and the decay last, in torch's kernel."""
 
     taken = 0
 
     def step(self) -> None:  # type: ignore[override]
-        self.taken = 1 + (self.taken or int(next(iter(self.state.values()), {}).get("step", 0)))
+        self.taken = 1 + (self.taken or next((int(state["step"]) for state in self.state.values()), 0))
         for group in self.param_groups:
             shrink = 1 - group["lr"] * group["decay"]
             group.update(lr=group["lr"] * shrink, weight_decay=group["decay"] / shrink)
@@ -1984,7 +1956,7 @@ def make_optimizer(model: XVLM, cfg: Config) -> torch.optim.Optimizer:
 
 
 class Plan:
-    """Which updates an iteration has, and which groups of records this rank reads for them. Fills in the run's length."""
+    """Which updates an iteration has, and which groups of records this rank reads. Fills in the run's length."""
 
     def __init__(self, cfg: Config, sources: list[Source]) -> None:
         self.cfg, self.names = cfg, [source.flag for source in sources]

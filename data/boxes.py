@@ -10,7 +10,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-Box = Sequence[float]
+Box = Any  # four numbers, in a list or an array
 
 
 def is_box(value: Any) -> bool:
@@ -39,6 +39,26 @@ def to_centre(box: Box, width: float, height: float) -> list[float]:
 def from_centre(centred: Box, width: float, height: float) -> list[float]:
     x, y, w, h = map(float, centred)
     return [(x - w / 2) * width, (y - h / 2) * height, w * width, h * height]
+
+
+def to_corners(box: Box, width: float, height: float) -> list[float]:
+    """(x1, y1, x2, y2) as shares of the image."""
+    return [box[0] / width, box[1] / height, (box[0] + box[2]) / width, (box[1] + box[3]) / height]
+
+
+def from_corners(corners: Box, width: float, height: float) -> list[float]:
+    x1, y1, x2, y2 = corners
+    return [x1 * width, y1 * height, (x2 - x1) * width, (y2 - y1) * height]
+
+
+def suppress(corners: np.ndarray, limit: float) -> list[int]:
+    """Of boxes in order of rank, those whose IoU with every better one that is kept is at most `limit`."""
+    areas, kept = (corners[:, 2:] - corners[:, :2]).prod(1), list[int]()
+    for number, box in enumerate(corners):
+        shared = (np.minimum(corners[kept, 2:], box[2:]) - np.maximum(corners[kept, :2], box[:2])).clip(0).prod(1)
+        if (shared <= limit * (areas[kept] + areas[number] - shared)).all():
+            kept.append(number)
+    return kept
 
 
 def around(box: Box, width: int, height: int, rng: np.random.RandomState) -> list[int]:

@@ -112,11 +112,16 @@ def remove(folder: str) -> None:
         files.remove(folder)
 
 
-def prune(run: str, step: int, keep: int) -> None:
-    """After saving `step`: drop unfinished older folders and, unless `keep` is 0, all but the newest `keep`."""
+def prune(run: str, step: int, keep: int, milestone: int = 0) -> None:
+    """After saving `step`: drop unfinished older folders and, unless `keep` is 0, all but the newest `keep`.
+
+    Multiples of `milestone` stay too.
+    """
     folders, kept = in_run(run), 0
     for folder in folders[folders.index(folder_for(run, step)) :]:
-        if is_committed(folder) and (keep == 0 or kept < keep):
+        if is_committed(folder) and (
+            keep == 0 or kept < keep or milestone and int(folder.rpartition("_")[2]) % milestone == 0
+        ):
             kept += 1
         else:
             remove(folder)

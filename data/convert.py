@@ -14,7 +14,7 @@ import base64
 import json
 import sys
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from . import files, idx, images, layouts, text
 from .errors import Rejected, UserError, exit_on_user_error
@@ -118,30 +118,37 @@ def text_samples(urls: Sequence[str], column: str, skipped: Counter[str]) -> Ite
                 skip(skipped, "no_text", where)
 
 
-def convert(args: argparse.Namespace) -> None:
+def read_samples(args: argparse.Namespace, skipped: Counter[str]) -> Iterator[dict[str, bytes]]:
+    if args.format == "coco":
+        return caption_samples(coco_pairs(args.source, args.images), skipped)
+    if args.format == "folder":
+        if not files.is_dir(args.source):
+            raise UserError(f"{args.source} is not a folder")
+        table = args.captions or next(filter(files.exists, (files.join(args.source, n) for n in CAPTION_FILES)), "")
+        columns = args.image_column, args.text_column
+        return caption_samples(
+            table_pairs(args.source, table, *columns) if table else sidecar_pairs(args.source), skipped
+        )
+    if args.format == "mmc4":
+        return mmc4_samples(expand_braces(args.source), args.images, skipped)
+    if args.format == "idx":
+        return idx.samples(args.source)
+    return text_samples(expand_braces(args.source), args.text_column, skipped)
+
+
+def write_all(
+    read: Callable[[argparse.Namespace, Counter[str]], Iterator[dict[str, bytes]]], args: argparse.Namespace
+) -> None:
+    """Write what `read` yields to the shards of args.out, all or nothing, and say what it skipped."""
     if args.per_shard < 1:
         raise UserError("--per_shard must be at least 1")
     if any(name.endswith(SUFFIXES) for name in files.names_in(args.out)):
         raise UserError(f"{args.out} already holds shards; delete them or choose another folder")
-    for folder in filter(None, [args.images, args.source if args.format == "folder" else ""]):
-        if not files.is_dir(folder):
-            raise UserError(f"{folder} is not a folder")
+    if args.images and not files.is_dir(args.images):
+        raise UserError(f"{args.images} is not a folder")
     skipped: Counter[str] = Counter()
-    if args.format == "coco":
-        samples = caption_samples(coco_pairs(args.source, args.images), skipped)
-    elif args.format == "folder":
-        table = args.captions or next(filter(files.exists, (files.join(args.source, n) for n in CAPTION_FILES)), "")
-        columns = args.image_column, args.text_column
-        pairs = table_pairs(args.source, table, *columns) if table else sidecar_pairs(args.source)
-        samples = caption_samples(pairs, skipped)
-    elif args.format == "mmc4":
-        samples = mmc4_samples(expand_braces(args.source), args.images, skipped)
-    elif args.format == "idx":
-        samples = idx.samples(args.source)
-    else:
-        samples = text_samples(expand_braces(args.source), args.text_column, skipped)
     try:
-        count = write_shards(samples, args.out, args.per_shard)
+        count = write_shards(read(args, skipped), args.out, args.per_shard)
     except BaseException:  # half a data set would pass for a whole one
         for name in files.names_in(args.out):
             if name.endswith(".tar"):
@@ -168,7 +175,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--text_column", default="", help="folder, text: the column that holds the text")
     parser.add_argument("--per_shard", type=int, default=1000, help="samples in each shard")
     with exit_on_user_error():
-        convert(parser.parse_args(argv))
+        write_all(read_samples, parser.parse_args(argv))
 
 
 if __name__ == "__main__":

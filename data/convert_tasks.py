@@ -7,6 +7,7 @@ python -m data.convert_tasks gallery  coco/annotations/captions_val2017.json    
 python -m data.convert_tasks vqa      questions.json finetune/vqa.json --annotations annotations.json --images coco/
 python -m data.convert_tasks answers  annotations.json finetune/answer_list.json
 python -m data.convert_tasks refcoco  'refcoco+/refs(unc).p' finetune/refs.json --images coco/ --splits val testA
+python -m data.convert_tasks objects  coco/annotations/instances_val2017.json   finetune/objects.json
 python -m data.convert_tasks nlvr2    nlvr2/data/dev.json finetune/nlvr_dev.json --images nlvr2/images
 """
 
@@ -51,9 +52,18 @@ def image_records(args: argparse.Namespace, skipped: Counter[str]) -> Entries:
 def region_records(args: argparse.Namespace, skipped: Counter[str]) -> Entries:
     found = layouts.read_coco_objects(args.source, _finder(args))
     records = [
-        (url, {"elems": [{"bb": box, "caption": name} for name, box in objects]}) for url, objects in found.items()
+        (url, {"elems": [{"bb": box, "caption": name} for name, box, _ in objects]}) for url, objects in found.items()
     ]
     return _embedded(records, skipped)
+
+
+def objects(args: argparse.Namespace, _: Counter[str]) -> Entries:
+    """As expressions, the names of the categories that an image has just once."""
+    for url, found in layouts.read_coco_objects(args.source, _finder(args)).items():
+        counts, dets = Counter(name for name, *_ in found), [box for _, box, _ in found]
+        for name, box, (width, height) in found:
+            if counts[name] == 1:
+                yield {"image": url, "text": name, "bbox": box, "width": width, "height": height, "dets": dets}
 
 
 def gallery(args: argparse.Namespace, _: Counter[str]) -> Entries:
@@ -109,7 +119,7 @@ def nlvr2(args: argparse.Namespace, skipped: Counter[str]) -> Entries:
 
 
 FORMATS: dict[str, Any] = {"images": image_records, "regions": region_records}
-FORMATS.update({read.__name__: read for read in (pairs, gallery, vqa, answers, refcoco, nlvr2)})
+FORMATS.update({read.__name__: read for read in (pairs, gallery, vqa, answers, refcoco, objects, nlvr2)})
 
 
 def _relative(entry: Any, root: str) -> Any:

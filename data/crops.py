@@ -23,7 +23,7 @@ def random_box(width: int, height: int, least_area: float, rng: np.random.Random
     """(left, top, right, bottom), distributed as torchvision's RandomResizedCrop."""
     for _ in range(10):
         area = width * height * rng.uniform(least_area, 1)
-        aspect = math.exp(rng.uniform(*map(math.log, ASPECTS)))
+        aspect = math.exp(rng.uniform(math.log(ASPECTS[0]), math.log(ASPECTS[1])))
         w, h = round(math.sqrt(area * aspect)), round(math.sqrt(area / aspect))
         if 0 < w <= width and 0 < h <= height:
             left, top = rng.randint(width - w + 1), rng.randint(height - h + 1)

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 # Fixed lists, so that every rank reduces the same vector of counts.
 CORRUPT = ("bad_image", "bad_text", "bad_json", "missing_member", "too_large", "truncated_shard")
-FILTERED = ("no_image", "too_few_images", "single_image", "empty")
+FILTERED = ("no_image", "too_few_images", "single_image", "empty", "no_phrase", "no_room")
 
 
 class UserError(Exception):

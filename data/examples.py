@@ -14,9 +14,9 @@ from numpy.random import RandomState
 from PIL import Image
 
 from . import boxes, crops, images
-from .annotations import Entry, as_list
 from .errors import Rejected
 from .retouch import retouch
+from .taskfiles import Entry, as_list
 from .wordpieces import Masking, Vocabulary, clean_caption, clean_question
 
 

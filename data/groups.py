@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from . import annotations
+from . import taskfiles
 from .errors import Rejected, UserError, blame
 from .examples import Example, Row, ordered_pairs
 from .lines import Lines
@@ -109,7 +109,7 @@ class Source:
     """Records in line files or a list of entries, and how one becomes an Example."""
 
     flag: str
-    items: Lines | list[annotations.Entry]
+    items: Lines | list[taskfiles.Entry]
     convert: Callable[[dict[str, Any], np.random.RandomState], Example]
     seed: int = 0
     noise: int = 3  # random numbers that a row needs
@@ -118,7 +118,7 @@ class Source:
         self.order = Order(self.items.counts if isinstance(self.items, Lines) else [len(self.items)], self.seed)
 
     def fingerprint(self) -> str:
-        return self.items.fingerprint() if isinstance(self.items, Lines) else annotations.fingerprint(self.items)
+        return self.items.fingerprint() if isinstance(self.items, Lines) else taskfiles.fingerprint(self.items)
 
     def load(self, shard: int, index: int, rng: np.random.RandomState) -> Example:
         if isinstance(self.items, Lines):

@@ -82,19 +82,20 @@ def read_coco_captions(url: str, finder: ImageFinder | None = None) -> list[Item
     ]
 
 
-def read_coco_objects(url: str, finder: ImageFinder | None = None) -> dict[str, list[tuple[str, list[float]]]]:
-    """For each image that has any, its (category, box) pairs; crowds and boxes under two pixels are left out."""
+def read_coco_objects(url: str, finder: ImageFinder | None = None) -> dict[str, list[tuple[str, list[float], Any]]]:
+    """For each image that has any, (category, box, image size); crowds and boxes under two pixels are left out."""
     document, finder = text.read_json(url), finder or ImageFinder.beside(url)
     names = {row["id"]: row["name"] for row in table(document, url, "categories", {"id": int, "name": str})}
-    known = {row["id"]: row["file_name"] for row in table(document, url, "images", {"id": int, "file_name": str})}
-    objects: dict[str, list[tuple[str, list[float]]]] = {}
+    fields = {"id": int, "file_name": str, "width": int, "height": int}
+    known = {row["id"]: row for row in table(document, url, "images", fields)}
+    objects: dict[str, list[tuple[str, list[float], Any]]] = {}
     for row in table(document, url, "annotations", {"image_id": int, "category_id": int, "bbox": list}):
         if row["image_id"] not in known or row["category_id"] not in names or not boxes.is_box(row["bbox"]):
             raise UserError(f"{url}: annotation {row.get('id')} has an unknown image or category, or no box")
+        image = known[row["image_id"]]
         if not row.get("iscrowd") and min(row["bbox"][2:4]) >= 2:
-            objects.setdefault(finder.find(known[row["image_id"]], url), []).append(
-                (names[row["category_id"]], row["bbox"])
-            )
+            found = names[row["category_id"]], row["bbox"], (image["width"], image["height"])
+            objects.setdefault(finder.find(image["file_name"], url), []).append(found)
     return objects
 
 

@@ -94,7 +94,7 @@ def _sizes(state: Mapping[str, Tensor]) -> dict[str, Any]:
         return len({name.split(".")[1] for name in state if name.startswith(prefix)})
 
     width, _, patch, _ = state["patch_embed.proj.weight"].shape
-    sizes = {"width": width, "patch_size": patch, "depth": depth("blocks.")}
+    sizes: dict[str, Any] = {"width": width, "patch_size": patch, "depth": depth("blocks.")}
     if width in RELEASED_HEADS:
         sizes["heads"] = RELEASED_HEADS[width]
     if "pos_embed" in state:

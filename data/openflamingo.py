@@ -21,13 +21,14 @@ class Layout(NamedTuple):
     layers: str  # such as gpt_neox.layers
     embedding: str
     head: str  # the same as `embedding` if the two are tied
-    rows: list[int]  # of <|endofchunk|> and <image>
+    rows: list[int]  # of the added tokens
 
 
 class Checkpoint(NamedTuple):
     weights: dict[str, Tensor]  # under the file's own names, less those of wrappers
     epoch: int | None  # the last finished one, in a training file
     optimizer: dict[str, Any] | None
+    counts_epochs: bool = True  # otherwise `epoch` is the last finished update
 
 
 def read(url: str) -> Checkpoint:
@@ -35,8 +36,9 @@ def read(url: str) -> Checkpoint:
     content = weights.read(url)
     state = content.get("model_state_dict", content)
     tensors = {WRAPPERS.sub("", key): value for key, value in state.items() if isinstance(value, Tensor)}
+    hint = "; for CoVLM's add --arch grounded" * ("vis_proj.weight" in tensors)
     if not any(key.startswith("perceiver.") for key in tensors):
-        raise UserError(f"{url} is not an OpenFlamingo checkpoint: none of its keys starts with `perceiver.`")
+        raise UserError(f"{url} is not an OpenFlamingo checkpoint: none of its keys starts with `perceiver.`" + hint)
     return Checkpoint(tensors, content.get("epoch"), content.get("optimizer_state_dict"))
 
 
@@ -97,7 +99,7 @@ def _their_name(name: str, layout: Layout) -> str:
 
 
 def _tables(layout: Layout) -> dict[str, str]:
-    """Our parameter of two rows, by the table that holds them in their files."""
+    """Our parameter of added rows, by the table that holds them in their files."""
     return {f"lm.{layout.head}": "head_rows", f"lm.{layout.embedding}": "token_rows"}
 
 

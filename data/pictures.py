@@ -49,7 +49,7 @@ def with_boxes(image: Image.Image, boxes: Iterable[Sequence[float]], side: int =
     """The image, resized to fit `side`, with boxes [x, y, width, height] drawn on it."""
     scale, image = side / max(image.size), ImageOps.contain(image, (side, side))
     for x, y, width, height in boxes:
-        corners = [scale * value for value in (x, y, x + width, y + height)]
+        corners = [scale * value for value in (x, y, x + max(0, width), y + max(0, height))]
         ImageDraw.Draw(image).rectangle(corners, outline=(255, 140, 0), width=side // 75)
     return image
 

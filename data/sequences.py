@@ -21,20 +21,21 @@ MAX_CHARACTERS = 64  # per token of the limit; text beyond that is never tokeniz
 class Vocabulary:
     """A transformers tokenizer with Flamingo's tokens added, in OpenFlamingo's order."""
 
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Any, tokens: Sequence[str] = (EOC, IMAGE)) -> None:
         if tokenizer.eos_token is None:
             raise UserError("the tokenizer has no end-of-text token; give that of a causal language model")
         self.tokenizer, self.pretrained_size = tokenizer, len(tokenizer)
-        tokenizer.add_tokens([EOC, IMAGE], special_tokens=True)
+        tokenizer.add_tokens(list(tokens), special_tokens=True)
         if tokenizer.pad_token is None:  # never used here, but it has a row in OpenFlamingo's tables
             tokenizer.add_special_tokens({"pad_token": "<PAD>"})
-        self.eoc, self.image = tokenizer.convert_tokens_to_ids([EOC, IMAGE])
+        self.added: list[int] = tokenizer.convert_tokens_to_ids(list(tokens))
+        self.eoc, self.image = self.added[:2]
         self.eos, self.size = tokenizer.eos_token_id, len(tokenizer)
         self.start = [tokenizer.bos_token_id] if tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id else []
         self.special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
 
     def fingerprint(self) -> str:
-        tokens = self.tokenizer.convert_ids_to_tokens(list(range(max(self.eoc, self.image) + 1)))
+        tokens = self.tokenizer.convert_ids_to_tokens(list(range(max(self.added) + 1)))
         return f"vocabulary {hashlib.sha256(repr([self.start, tokens]).encode()).hexdigest()[:12]}"
 
     def plain(self, text: str) -> list[int]:

@@ -22,7 +22,7 @@ TEXT = dict(hidden_size=64, intermediate_size=128, num_attention_heads=4, num_hi
 VISION = dict(vision_width=64, intermediate_size=128, num_attention_heads=4, num_hidden_layers=2, patch_size=8)
 
 
-def _scenes(count: int, distinct: bool, rng: np.random.RandomState) -> list[Scene]:
+def draw_scenes(count: int, distinct: bool, rng: np.random.RandomState) -> list[Scene]:
     """The two things of a scene differ in colour, so that a name tells them apart."""
     scenes: dict[Any, Scene] = {}
     while len(scenes) < count:
@@ -73,7 +73,7 @@ def write(root: Path) -> None:
     """images.jsonl and regions.jsonl; <task>_<split>.json with their images; the towers' sizes and the vocabulary."""
     for number, (split, count) in enumerate(SPLITS.items()):
         rng = generator(number)
-        scenes = _scenes(count, split != "train", rng)
+        scenes = draw_scenes(count, split != "train", rng)
         entries, pngs = _entries(split, scenes, rng), [scene.png() for scene in scenes]
         (root / split).mkdir(parents=True, exist_ok=True)
         for entry, png in zip(entries["captions"], pngs):
@@ -86,7 +86,8 @@ def write(root: Path) -> None:
                 [{"bb": t.box, "caption": t.shape, "attributes": [t.colour]} for t in scene] for scene in scenes
             ]
             regions = [{"binary": record["binary"], "elems": elems} for record, elems in zip(records, elements)]
-            for name, lines in [("images", records), ("regions", regions)]:
+            streams: dict[str, Any] = {"images": records, "regions": regions}
+            for name, lines in streams.items():
                 (root / f"{name}.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
     (root / "answer_list.json").write_text(json.dumps([*COLOURS, *SHAPES]))
     (root / "vision.json").write_text(json.dumps(VISION))

@@ -9,6 +9,7 @@ import argparse
 import base64
 import json
 import math
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -159,12 +160,12 @@ def write_records(root: Path) -> None:
         (root / f"{split}.txt").write_text("".join(lines))
 
 
-def write_tokenizer(folder: Path) -> int:
+def write_tokenizer(folder: Path, more_words: Sequence[str] = ()) -> int:
     """A transformers tokenizer in which this world's words are single tokens and other text falls back to bytes."""
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-    end, space = "<|endoftext|>", "\u0120"
-    tokens = [end, *sorted(pre_tokenizers.ByteLevel.alphabet()), *WORDS, *(space + word for word in WORDS)]
+    end, space, words = "<|endoftext|>", "\u0120", [*WORDS, *more_words]
+    tokens = [end, *sorted(pre_tokenizers.ByteLevel.alphabet()), *words, *(space + word for word in words)]
     vocabulary = {token: i for i, token in enumerate(dict.fromkeys(tokens))}
     tokenizer = Tokenizer(models.BPE(vocabulary, [], ignore_merges=True))
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -31,15 +32,15 @@ class Reader:
         """Without `rng`, as in evaluation, nothing is flipped or dropped by chance."""
         if stream == "mmc4":
             try:
-                document = json.loads(_text(members, "json"))
+                document = json.loads(text_member(members, "json"))
             except (ValueError, RecursionError):
                 raise Rejected("bad_json", "not valid JSON") from None
             sample = sequences.interleaved(self.vocabulary, document, self.rules, rng.rand() if rng else np.inf)
         elif stream == "laion":
             image = images.among(members)
-            sample = sequences.caption(self.vocabulary, _text(members, "txt"), image, self.caption_tokens)
+            sample = sequences.caption(self.vocabulary, text_member(members, "txt"), image, self.caption_tokens)
         else:
-            sample = sequences.plain_text(self.vocabulary, _text(members, "txt"), self.text_tokens)
+            sample = sequences.plain_text(self.vocabulary, text_member(members, "txt"), self.text_tokens)
         pixels = [images.centre_square(images.decode(content), self.image_size) for content in sample.images]
         return sample._replace(images=[p[..., ::-1] if self.flip and rng and rng.rand() < 0.5 else p for p in pixels])
 
@@ -48,7 +49,7 @@ class Reader:
         return batches.for_loss(samples, self.vocabulary.image, self.image_size, self.packed)
 
 
-def _text(members: dict[str, bytes], extension: str) -> str:
+def text_member(members: dict[str, bytes], extension: str) -> str:
     if extension not in members:
         raise Rejected("missing_member", f"no .{extension} among .{', .'.join(members)}")
     try:
@@ -61,7 +62,7 @@ def _text(members: dict[str, bytes], extension: str) -> str:
 
 
 class Stream:
-    """One set of shards. `flag` is the flag that named it, for messages."""
+    """One set of shards. `flag` is the flag that named it, for messages. A reader has a method like Reader.sample."""
 
     def __init__(self, name: str, flag: str, pattern: str, seed: int, resample: bool, progress: bool) -> None:
         self.name, self.flag = name, flag
@@ -69,19 +70,19 @@ class Stream:
             self.shards = Shards(pattern, progress)
         self.order = Order(self.shards.counts, seed, resample)
 
-    def _load(self, reader: Reader, shard: int, index: int, rng: np.random.RandomState | None) -> Sample:
+    def _load(self, reader: Any, shard: int, index: int, rng: np.random.RandomState | None) -> Any:
         name, members = self.shards.read(shard, index)
         try:
             return reader.sample(self.name, members, rng)
         except Rejected as rejected:
             raise Rejected(rejected.reason, f"{name}: {rejected.detail}") from None
 
-    def training_samples(self, reader: Reader, positions: Iterable[int], tally: Tally) -> list[Sample]:
+    def training_samples(self, reader: Any, positions: Iterable[int], tally: Tally) -> list[Any]:
         """One sample for each position; unusable ones are replaced."""
         with blame(self.flag):
             return [draw(self.order, p, lambda *where: self._load(reader, *where), tally) for p in positions]
 
-    def held_out_samples(self, reader: Reader, positions: Iterable[int], tally: Tally) -> list[Sample]:
+    def held_out_samples(self, reader: Any, positions: Iterable[int], tally: Tally) -> list[Any]:
         """Unusable samples are left out, so that none counts twice."""
         samples = []
         for position in positions:

@@ -33,6 +33,7 @@ class Recipe:
     other_data: str  # the same, for the data
     data_flag: str  # takes the path of the training data
     one_update: str = ""  # where a step may have several updates: flags that leave it one
+    splittable: str = ""  # where a loss depends on how the batch is split: flags that leave that loss out
 
 
 RECIPES = {
@@ -62,12 +63,22 @@ RECIPES = {
     ),
     "xvlm": Recipe(
         "train_xvlm",
-        "--global_batch 12 --group_size 3 --batch_size 12 --max_images 8 --eval_samples 6 --batch_size_test 3 --k_test 2 --warmup_steps 1",
+        "--global_batch 12 --group_size 3 --batch_size 12 --max_images 8 "
+        "--eval_samples 6 --batch_size_test 3 --k_test 2 --warmup_steps 1",
         "--batch_size 3 --max_images 2",
         "--embed_dim 8",
         "--max_tokens 6",
         "--train_file",
         "--iter_perc 0",
+    ),
+    "grounded": Recipe(
+        "train_flamingo",
+        "--arch grounded --global_batch 12 --eval_samples 6 --eval_batch_size 2 --max_new_tokens 3 --warmup_steps 1",
+        "--batch_size_laion 4",
+        "--add_pe",
+        "--max_length 70",
+        "--laion_shards",
+        splittable="--add_visual_token=false --location_token_num 8",
     ),
 }
 if sys.version_info < (3, 11):  # under the Poplar SDK's Python

@@ -1,5 +1,6 @@
 """What every recipe promises about resuming, world sizes, stopping and failures. Recipes join in harness.RECIPES."""
 
+import dataclasses
 import errno
 import functools
 import os
@@ -15,6 +16,12 @@ import common
 from data import checkpoints, files
 
 FSDP = "--parallel fsdp"
+
+
+@pytest.fixture(name="split")
+def splittable_recipe(recipe):
+    """The recipe for the tests that compare one way of splitting a batch with another."""
+    return dataclasses.replace(recipe, flags=f"{recipe.flags} {recipe.splittable}") if recipe.splittable else recipe
 
 
 def on_write(part_of_name, action):
@@ -126,35 +133,35 @@ def test_finished_run_stays_finished_until_steps_are_raised(recipe, unbroken, tm
         ("--gradient_checkpointing --workers 1", 2, True),
     ],
 )
-def test_same_losses_however_the_batch_is_split(recipe, unbroken, flags, ranks, accumulate):
-    run = unbroken(recipe, f"{flags} {recipe.accumulate}" if accumulate else flags, ranks)
-    assert column(run) == pytest.approx(column(unbroken(recipe)), abs=1e-4)
-    assert column(run, "grad_norm") == pytest.approx(column(unbroken(recipe), "grad_norm"), rel=1e-3)
-    assert column(run, "samples") == column(unbroken(recipe), "samples")
-    assert evaluation(run) == pytest.approx(evaluation(unbroken(recipe)), abs=1e-4)
+def test_same_losses_however_the_batch_is_split(split, unbroken, flags, ranks, accumulate):
+    run = unbroken(split, f"{flags} {split.accumulate}" if accumulate else flags, ranks)
+    assert column(run) == pytest.approx(column(unbroken(split)), abs=1e-4)
+    assert column(run, "grad_norm") == pytest.approx(column(unbroken(split), "grad_norm"), rel=1e-3)
+    assert column(run, "samples") == column(unbroken(split), "samples")
+    assert evaluation(run) == pytest.approx(evaluation(unbroken(split)), abs=1e-4)
 
 
-def test_hybrid_sharding_on_two_nodes_started_by_srun(recipe, unbroken, tmp_path):
+def test_hybrid_sharding_on_two_nodes_started_by_srun(split, unbroken, tmp_path):
     def srun(rank):
         return {"SLURM_PROCID": rank, "SLURM_STEP_NUM_TASKS": 4, "SLURM_LOCALID": rank % 2, "MASTER_ADDR": "127.0.0.1"}
 
-    demo(recipe, tmp_path, "--parallel hybrid", ranks=4, environment=srun).succeeds()
-    assert column(tmp_path) == pytest.approx(column(unbroken(recipe)), abs=1e-4)
-    assert column(tmp_path, "grad_norm") == pytest.approx(column(unbroken(recipe), "grad_norm"), rel=1e-3)
+    demo(split, tmp_path, "--parallel hybrid", ranks=4, environment=srun).succeeds()
+    assert column(tmp_path) == pytest.approx(column(unbroken(split)), abs=1e-4)
+    assert column(tmp_path, "grad_norm") == pytest.approx(column(unbroken(split), "grad_norm"), rel=1e-3)
 
 
-def test_resumes_on_other_world_sizes(recipe, unbroken, tmp_path):
-    demo(recipe, tmp_path, FSDP, ranks=2, patch=stop_at(2)).succeeds()
-    demo(recipe, tmp_path, patch=stop_at(4)).succeeds()
-    demo(recipe, tmp_path, FSDP, ranks=3).succeeds()
-    assert column(tmp_path) == pytest.approx(column(unbroken(recipe)), abs=1e-4)
+def test_resumes_on_other_world_sizes(split, unbroken, tmp_path):
+    demo(split, tmp_path, FSDP, ranks=2, patch=stop_at(2)).succeeds()
+    demo(split, tmp_path, patch=stop_at(4)).succeeds()
+    demo(split, tmp_path, FSDP, ranks=3).succeeds()
+    assert column(tmp_path) == pytest.approx(column(unbroken(split)), abs=1e-4)
 
 
 @pytest.mark.parametrize(("flags", "ranks"), [("", 1), (FSDP, 2)])
-def test_bf16_is_close_to_fp32(recipe, unbroken, flags, ranks):
-    run = unbroken(recipe, f"{flags} --precision bf16", ranks)
-    assert column(run) != column(unbroken(recipe))
-    assert column(run) == pytest.approx(column(unbroken(recipe)), rel=2e-2)
+def test_bf16_is_close_to_fp32(split, unbroken, flags, ranks):
+    run = unbroken(split, f"{flags} --precision bf16", ranks)
+    assert column(run) != column(unbroken(split))
+    assert column(run) == pytest.approx(column(unbroken(split)), rel=2e-2)
 
 
 def test_compiled_blocks_give_the_same_losses(recipe, unbroken):
@@ -191,10 +198,10 @@ def test_one_rank_asked_to_stop_stops_all(recipe, unbroken, tmp_path, cause):
 
 
 @pytest.mark.parametrize("flags", ["", FSDP])
-def test_one_ranks_bad_gradient_makes_all_skip(recipe, tmp_path, flags):
+def test_one_ranks_bad_gradient_makes_all_skip(split, tmp_path, flags):
     patch = before_update(poison_last_rank, [3])
-    demo(recipe, tmp_path / "two", f"{flags} {recipe.one_update}", ranks=2, patch=patch).succeeds()
-    demo(recipe, tmp_path / "one", recipe.one_update, patch=patch).succeeds()
+    demo(split, tmp_path / "two", f"{flags} {split.one_update}", ranks=2, patch=patch).succeeds()
+    demo(split, tmp_path / "one", split.one_update, patch=patch).succeeds()
     assert column(tmp_path / "two", "skipped_updates") == [0, 0, 1, 1, 1, 1]
     assert column(tmp_path / "two", "grad_norm")[2] is None
     assert column(tmp_path / "two") == pytest.approx(column(tmp_path / "one"), abs=1e-4)

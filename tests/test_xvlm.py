@@ -16,7 +16,7 @@ from PIL import Image
 
 import common
 import train_xvlm as recipe
-from data import annotations, boxes, checkpoints, convert_tasks, files, mae, towers, xvlm
+from data import boxes, checkpoints, convert_tasks, files, mae, taskfiles, towers, xvlm
 from data.errors import Rejected, UserError
 from data.examples import Reader
 from data.groups import Request, Source, Training
@@ -160,17 +160,16 @@ def test_evaluation_never_trains_and_never_leaves_weights_random(unbroken, tmp_p
 def test_a_vlue_demo_trains_what_it_needs_first(tmp_path, task):
     demo(XVLM, tmp_path, f"--task {task} --steps 1 --max_length 8").succeeds()
     assert (tmp_path / "pretrain" / "DONE").exists() and (tmp_path / recipe.TASKS[task].after / "DONE").exists()
-    assert {"r_mean", "acc", "score"} & set(evaluation(tmp_path)) and not (tmp_path / "checkpoints").exists()
+    assert {"r_mean", "acc", "test_d"} & set(evaluation(tmp_path)) and not (tmp_path / "checkpoints").exists()
 
 
 def scores_that_peak_first():
-    accuracies = iter([0.9, 0.1, 0.1, 0.1])  # at each evaluation, of the predictions and of the shuffled ones
+    accuracies = iter([0.1, 0.9, 0.1, 0.1])  # at each evaluation, of the shuffled predictions and of the real ones
     recipe.VQA.score = lambda *_: {"acc": next(accuracies, 0.5)}
 
 
 def test_the_best_weights_on_the_validation_data_are_tested(unbroken, tmp_path):
-    patch = functools.partial(scores_that_peak_first)
-    demo(XVLM, tmp_path, f"--task vqa --init {unbroken(XVLM)} {SHORT}", patch=patch).succeeds()
+    demo(XVLM, tmp_path, f"--task vqa --init {unbroken(XVLM)} {SHORT}", patch=scores_that_peak_first).succeeds()
     best = max((row["val_acc"], row["step"]) for row in rows(tmp_path) if "val_acc" in row)[1]
     assert evaluation(tmp_path)["step"] == best == 2
     answers = json.loads((tmp_path / "result" / "vqa_result_epoch0.json").read_text())
@@ -436,8 +435,8 @@ def test_refcocos_official_files(tmp_path):
     )
     (tmp_path / "dets.json").write_text('{"7": [[0, 0, 9, 9, 0.5]]}')
     entries = [{"image": image["file_name"], "text": "a", "ref_id": 1}]
-    annotations.add_boxes(entries, str(tmp_path))
-    annotations.add_detections(entries, "dets.json")
+    taskfiles.add_boxes(entries, str(tmp_path))
+    taskfiles.add_detections(entries, "dets.json")
     assert (entries[0]["bbox"], entries[0]["split"], entries[0]["dets"]) == ([1, 2, 3, 4], "testA", [[0, 0, 9, 9, 0.5]])
     convert_tasks.main(["refcoco", str(folder / "refs(unc).p"), "out.json", "--image_root", str(folder)])
     assert [(e["text"], e["image"]) for e in json.loads(files.read_bytes("out.json"))] == [
@@ -476,7 +475,8 @@ def test_real_files_convert_and_train(unbroken, tmp_path, task):
     convert_tasks.main(
         ["answers", str(fixture("data", "task_samples/vqa_coco/annotations_train.json")), "answers.json"]
     )
-    flags = f"--task {task} --load_ckpt_from {unbroken(XVLM)} --steps 1 --max_length 8 --answer_list {tmp_path}/answers.json"
+    flags = f"--task {task} --load_ckpt_from {unbroken(XVLM)} --steps 1 --max_length 8"
+    flags += f" --answer_list {tmp_path}/answers.json"
     data = " ".join(f"--{split}_file {tmp_path}/data.json" for split in ("train", "val", "test"))
     demo(XVLM, tmp_path / "run", f"{flags} {data} --crop_scale 0.5 --rand_augment").succeeds()
     assert np.isfinite(evaluation(tmp_path / "run")["loss"])

@@ -33,7 +33,9 @@ def stated(name):
 
 
 def close(ours, theirs):
-    torch.testing.assert_close(torch.as_tensor(ours).to(theirs.dtype).reshape(theirs.shape), theirs, atol=1e-5, rtol=1e-4)
+    torch.testing.assert_close(
+        torch.as_tensor(ours).to(theirs.dtype).reshape(theirs.shape), theirs, atol=1e-5, rtol=1e-4
+    )
 
 
 @pytest.fixture

@@ -29,7 +29,7 @@ STAND_IN = SimpleNamespace(mask=103, pieces=range(30522), continues=np.zeros(305
 
 
 def read_texts(folder):
-    """(token ids of captions, of regions). Regions are described by captions cut to Visual Genome's five words or so."""
+    """(token ids of captions, of regions). The latter are captions cut to Visual Genome's five words or so."""
     if not folder:
         rng = generator(0)
         return [
