@@ -21,7 +21,7 @@ import signal
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
@@ -32,11 +32,11 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 if TYPE_CHECKING or not __package__:  # a plain file in a clone
-    from data import checkpoints, files, metrics, text
+    from data import checkpoints, files, locks, metrics, text
     from data.errors import UserError, blame, some
     from data.order import Tally, check_corruption, generator
 else:  # installed as nanorecipes
-    from .data import checkpoints, files, metrics, text
+    from .data import checkpoints, files, locks, metrics, text
     from .data.errors import UserError, blame, some
     from .data.order import Tally, check_corruption, generator
 
@@ -405,9 +405,25 @@ class StopRequest:
     def pending(self) -> bool:
         """This rank's view. `update` combines the views."""
         if rank() == 0 and (files.is_local(self.file) or time.monotonic() > self.looked_at + 10):
-            with suppress(OSError):
-                self.looked_at, self.file_seen = time.monotonic(), files.exists(self.file)
-        return self.file_seen or self.signalled_at is not None
+            self.looked_at, self.file_seen = time.monotonic(), files.exists(self.file)
+        asked_by_launcher = os.path.exists(os.environ.get("NANORECIPES_STOP_FILE", ""))
+        return self.file_seen or asked_by_launcher or self.signalled_at is not None
+
+
+def stopped(step: int, checkpoint_folder: str) -> None:
+    """Tell the user, and a launcher that asks, that the run has more to do."""
+    say(f"stopped after update {step}; the same command goes on from {checkpoint_folder}")
+    if rank() == 0 and "NANORECIPES_UNFINISHED_FILE" in os.environ:
+        files.write_bytes(os.environ["NANORECIPES_UNFINISHED_FILE"], b"")
+
+
+@contextmanager
+def exclusive(out_dir: str, mode: str) -> Iterator[None]:
+    """Training is refused in a folder where another run is alive. The other modes may look at it meanwhile."""
+    with ExitStack() as stack:
+        if mode == "train":
+            on_rank_0(lambda: stack.enter_context(locks.hold(out_dir)))
+        yield
 
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -439,7 +455,7 @@ def parallelize(model: nn.Module, blocks: Sequence[nn.Module], cfg: Any, device:
             block.forward = torch.compile(block.forward, dynamic=True)  # type: ignore[method-assign]
         if cfg.gradient_checkpointing:
             block.forward = functools.partial(_recompute, block.forward)  # type: ignore[method-assign]
-    if world_size() == 1:
+    if not (dist.is_available() and dist.is_initialized()):
         return model.to(device)
     if cfg.parallel == "ddp":
         wrapper = DistributedDataParallel(model.to(device), gradient_as_bucket_view=True)
@@ -895,7 +911,7 @@ class Log:
 
         self.cfg, self.progress, self.old_names = cfg, progress, old_names
         self.named: set[str] = set()  # corrupt samples already reported by this rank
-        self.warned_of_cuts = False
+        self.warned_of_cuts, self.drawn_at = False, time.monotonic()  # the curves take a while to draw
         on_rank_0(self._open)
         progress.stopping = False
         hidden = rank() > 0 or not sys.stderr.isatty()
@@ -955,7 +971,9 @@ class Log:
 
     def flush(self) -> None:
         """Call before each checkpoint, so that the run's folder has every row up to it."""
-        on_rank_0(lambda: self.records.flush(draw=not self.progress.stopping))  # a pre-empted job has no time to draw
+        is_due = time.monotonic() > self.drawn_at + 30 or self.progress.step == self.cfg.steps
+        self.drawn_at = time.monotonic() if is_due else self.drawn_at
+        on_rank_0(lambda: self.records.flush(draw=is_due and not self.progress.stopping))  # a stop leaves no time
 
     def upload(self, checkpoint_folder: str) -> None:
         on_rank_0(lambda: self.records.upload(checkpoint_folder))

@@ -1009,6 +1009,9 @@ def rank_classes(model: Flamingo, prompt: Batch, classes: Sequence[Sequence[int]
 # Shapes, besides those above: G patches on an image's side, Q queries, K boxes of a query, R regions. Boxes are
 # (x1, y1, x2, y2) as shares of the image.
 
+WHOLE_IMAGE = np.array([[0, 0, 1, 1]], np.float32)
+MOST_SHOWN = 10  # boxes fed back for one phrase while decoding
+
 
 class Detector(nn.Module):
     """YOLOX's head with one level and one class. It reads an image's patches beside one state of the language model."""
@@ -1070,6 +1073,14 @@ def detection_losses(predicted: Tensor, logits: Tensor, targets: Tensor) -> tupl
         F.binary_cross_entropy_with_logits(logits, foreground, reduction="sum"),
     )
     return 5 * (foreground * (1 - iou**2)).sum() / count, objectness / count
+
+
+def best_boxes(predicted: Tensor, logits: Tensor, size: int) -> tuple[np.ndarray, np.ndarray]:
+    """One query's distinct boxes and their scores, best first; if it has none, the whole image with a score of 0."""
+    scores, order = logits.sigmoid().sort(descending=True)
+    found, chances = (values[scores > 0.01].cpu().numpy() for values in (predicted[order], scores))
+    kept = boxes.suppress(found + np.array([0, 0, 1, 1]) / size, 0.45)  # sides count a pixel more
+    return (found[kept], chances[kept]) if kept else (WHOLE_IMAGE, np.zeros(1))
 
 
 def add_lora(lm: nn.Module, rank: int) -> None:
@@ -1330,14 +1341,11 @@ class Reading:
         return other
 
     def ask(self, token: int) -> tuple[np.ndarray, np.ndarray]:
-        """Append a query. Returns its boxes and their scores, best first; or the whole image with a score of 0."""
+        """Append a query. Returns its boxes and their scores."""
         assert self.model.detector is not None
         self.read([token])
         predicted, logits = self.model.detector(self.model.detector.look(self.patches), self.h[:1])
-        scores, order = logits[0].sigmoid().sort(descending=True)
-        found, chances = (values[scores > 0.01].cpu().numpy() for values in (predicted[0, order], scores))
-        kept = boxes.suppress(found + np.array([0, 0, 1, 1]) / self.model.vision.size, 0.45)  # sides count a pixel more
-        return (found[kept], chances[kept]) if len(kept) else (np.float32([[0, 0, 1, 1]]), np.zeros(1))
+        return best_boxes(predicted[0], logits[0], self.model.vision.size)
 
     def _point(self, found: np.ndarray) -> Tensor:
         corners = torch.from_numpy(found).to(self.device)
@@ -1369,13 +1377,13 @@ class Reading:
             found, scores = self.ask(self.marks.visual)
             return found[scores >= scores[0] / 2], scores[scores >= scores[0] / 2]
         if self.model.style.no_previsual:
-            return np.float32([[0, 0, 1, 1]]), np.zeros(1)
+            return WHOLE_IMAGE, np.zeros(1)
         bins, score = [], 1.0
         for _ in range(4):
             chance, number = self.log_probs[0, self.marks.locations].exp().max(0)
             bins, score = [*bins, int(number)], min(score, float(chance))
             self.read([self.marks.locations[bins[-1]]])
-        return (np.float32([bins]) + 0.5) / len(self.marks.locations), np.array([score])
+        return (np.array([bins], np.float32) + 0.5) / len(self.marks.locations), np.array([score])
 
     def locate(self, phrase: str) -> tuple[np.ndarray, np.ndarray]:
         self.read([self.marks.object, *self.marks.plain(phrase)])
@@ -1402,7 +1410,7 @@ def converse(model: Grounded, image: Image.Image | None, prompt: list[int], max_
             and "\n" in marks.decode([token])
         ):
             token = marks.end if start is not None else marks.eos
-        if token == marks.eos or reading.length + 3 + MAX_BOXES * style.region_slots // 10 > model.context:
+        if token == marks.eos or reading.length + 3 + MOST_SHOWN * style.region_slots > model.context:
             break
         if token == marks.object and start is None:
             start, is_named = (
@@ -1416,7 +1424,7 @@ def converse(model: Grounded, image: Image.Image | None, prompt: list[int], max_
                 reading.read([token])
         elif token == marks.end and start is not None:
             if found is None:
-                found = tuple(values[: MAX_BOXES // 10] for values in reading.close_phrase())
+                found = tuple(values[:MOST_SHOWN] for values in reading.close_phrase())
                 if style.has_queries:
                     reading.show_named(found[0])
             else:
@@ -2116,7 +2124,7 @@ def train(cfg: Config, device: torch.device, stop: common.StopRequest) -> None:
                 if cfg.save_checkpoints_to_wandb:
                     log.upload(folder)
             if progress.stopping:
-                common.say(f"stopped after update {progress.step}; the same command goes on from {folder}")
+                common.stopped(progress.step, folder)
                 return
 
     stop.release()
@@ -2139,7 +2147,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         if cfg.offline:
             os.environ.update(HF_HUB_OFFLINE="1", WANDB_MODE="offline")
         stop = common.StopRequest(cfg.out_dir, listen=cfg.mode == "train")
-        with stop, common.processes(cfg.device, cfg.dist_url, cfg.dist_backend, not cfg.no_set_device_rank) as device:
+        processes = common.processes(cfg.device, cfg.dist_url, cfg.dist_backend, not cfg.no_set_device_rank)
+        with stop, processes as device, common.exclusive(cfg.out_dir, cfg.mode):
             cfg.precision = common.pick_precision(cfg.precision, device)
             for folder, write in [(DEMO, write_demo), (GROUNDED_DEMO, write_grounded_demo)]:
                 if any(str(folder) in str(value) for value in vars(cfg).values()) and not folder.exists():

@@ -887,7 +887,7 @@ def train(cfg: Config, device: torch.device, stop: common.StopRequest) -> None:
                 log.flush()
                 folder = common.save_checkpoint(cfg, model, saved, optimizer, progress, identity)
             if progress.stopping:
-                common.say(f"stopped after update {progress.step}; the same command goes on from {folder}")
+                common.stopped(progress.step, folder)
                 return
 
     stop.release()
@@ -908,10 +908,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         cfg = parse_config(argv)
         if cfg.offline:
             os.environ.update(HF_HUB_OFFLINE="1", WANDB_MODE="offline")
-        with (
-            common.StopRequest(cfg.out_dir, listen=cfg.mode == "train") as stop,
-            common.processes(cfg.device) as device,
-        ):
+        stop = common.StopRequest(cfg.out_dir, listen=cfg.mode == "train")
+        with stop, common.processes(cfg.device) as device, common.exclusive(cfg.out_dir, cfg.mode):
             cfg.precision = common.pick_precision(cfg.precision, device)
             if any(str(value).startswith(str(DEMO)) for value in vars(cfg).values()) and not DEMO.exists():
                 write_demo()

@@ -1266,7 +1266,7 @@ def train(cfg: Config, device: torch.device, stop: common.StopRequest) -> None:
                 log.flush()
                 folder = common.save_checkpoint(cfg, model, model.state_dict(), optimizer, progress, identity)
             if progress.stopping:
-                common.say(f"stopped after update {progress.step}; the same command goes on from {folder}")
+                common.stopped(progress.step, folder)
                 return
 
     stop.release()
@@ -1290,7 +1290,8 @@ def main(argv: Sequence[str] | None = None) -> None:
             common.say(f"--mode {cfg.mode} runs on the host, in fp32")
             cfg.device, cfg.precision = "cpu", "fp32"
         stop = common.StopRequest(cfg.out_dir, listen=cfg.mode == "train")
-        with stop, common.processes("cpu" if cfg.device == "ipu" else cfg.device, cfg.dist_url) as device:
+        processes = common.processes("cpu" if cfg.device == "ipu" else cfg.device, cfg.dist_url)
+        with stop, processes as device, common.exclusive(cfg.out_dir, cfg.mode):
             cfg.precision = common.pick_precision(cfg.precision, device)
             if cfg.data_path == str(DEMO) and not DEMO.exists():
                 write_demo()

@@ -2121,7 +2121,7 @@ def train(cfg: Config, device: torch.device, stop: common.StopRequest) -> bool:
                 log.flush()
                 folder = common.save_checkpoint(cfg, model, model.state_dict(), optimizer, progress, identity)
             if progress.stopping:
-                common.say(f"stopped after update {progress.step}; the same command goes on from {folder}")
+                common.stopped(progress.step, folder)
                 return False
 
     epoch = (plan.steps - 1) // plan.epoch
@@ -2140,9 +2140,9 @@ def train(cfg: Config, device: torch.device, stop: common.StopRequest) -> bool:
 # Main
 
 
-def run_stages(stages: list[Config], device: torch.device, stop: common.StopRequest) -> None:
+def run_stages(stages: list[Config], top: str, device: torch.device, stop: common.StopRequest) -> None:
+    """`top` is the run's folder. A chained task has its last stage in a sub-folder too."""
     cfg = stages[-1]
-    top = cfg.out_dir.removesuffix("/finetune") if TASKS[cfg.task].domain else cfg.out_dir
     if cfg.mode == "train" and top != cfg.out_dir:
         common.on_rank_0(lambda: files.remove(files.join(top, "DONE")))
     for stage in stages[:-1]:
@@ -2171,12 +2171,12 @@ def main(argv: Sequence[str] | None = None) -> None:
             os.environ.update(HF_HUB_OFFLINE="1", WANDB_MODE="offline")
         top = cfg.out_dir.removesuffix("/finetune") if TASKS[cfg.task].domain else cfg.out_dir
         stop = common.StopRequest(top, listen=stages[0].mode == "train")
-        with stop, common.processes(cfg.device, cfg.dist_url) as device:
+        with stop, common.processes(cfg.device, cfg.dist_url) as device, common.exclusive(top, stages[0].mode):
             for stage in stages:
                 stage.precision = common.pick_precision(stage.precision, device)
             if any(str(DEMO) in str(value) for value in vars(cfg).values()) and not DEMO.exists():
                 write_demo()
-            run_stages(stages, device, stop)
+            run_stages(stages, top, device, stop)
 
 
 if __name__ == "__main__":

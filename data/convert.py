@@ -5,6 +5,7 @@ python -m data.convert folder  photos/ shards/photos [--captions photos/metadata
 python -m data.convert mmc4    docs_shard_0.jsonl shards/mmc4 --images mmc4_images/
 python -m data.convert text    corpus.jsonl shards/text
 python -m data.convert idx     fashion-mnist/train-images-idx3-ubyte.gz shards/fashion/train
+python -m data.convert manifest 's3://bucket/laion/{00000..99999}.tar' s3://bucket/laion/manifest.jsonl
 """
 
 from __future__ import annotations
@@ -18,8 +19,9 @@ from collections.abc import Callable, Iterator, Sequence
 
 from . import files, idx, images, layouts, text
 from .errors import Rejected, UserError, exit_on_user_error
+from .lines import Lines
 from .order import subset
-from .shards import SUFFIXES, expand_braces, write_shards
+from .shards import MANIFEST, SUFFIXES, expand_braces, write_shards
 
 IMAGE_COLUMNS = ("file_name", "image", "image_path", "file_path", "file", "path")
 TEXT_COLUMNS = ("caption", "text", "captions")
@@ -160,13 +162,21 @@ def write_all(
     print(f"wrote {count} samples in {-(-count // args.per_shard)} shards to {args.out}{summary}")
 
 
+def write_manifest(pattern: str, url: str) -> None:
+    if not url.endswith(MANIFEST):
+        raise UserError(f"a manifest is known by its name, which must end in {MANIFEST}")
+    found = Lines([pattern], progress=True)
+    found.write_manifest(url)
+    print(f"listed {found.fingerprint()} in {url}")
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
     )
-    parser.add_argument("format", choices=["coco", "folder", "mmc4", "text", "idx"])
+    parser.add_argument("format", choices=["coco", "folder", "mmc4", "text", "idx", "manifest"])
     parser.add_argument("source", help="the annotation file or folder; for mmc4 and text also a brace pattern")
-    parser.add_argument("out", help="the folder or URL that gets the shards")
+    parser.add_argument("out", help="the folder or URL that gets the shards, or the manifest's file")
     parser.add_argument("--images", default="", help="coco, mmc4: the image folder (coco: default, beside the file)")
     parser.add_argument(
         "--captions", default="", help="folder: a CSV or JSON table (default: metadata.* or .txt files)"
@@ -175,7 +185,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--text_column", default="", help="folder, text: the column that holds the text")
     parser.add_argument("--per_shard", type=int, default=1000, help="samples in each shard")
     with exit_on_user_error():
-        write_all(read_samples, parser.parse_args(argv))
+        args = parser.parse_args(argv)
+        if args.format == "manifest":
+            write_manifest(args.source, args.out)
+        else:
+            write_all(read_samples, args)
 
 
 if __name__ == "__main__":

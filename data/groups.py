@@ -5,7 +5,7 @@ Rows take their hard negatives from their own group, as they do from their own r
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from . import taskfiles
+from . import files, images, taskfiles
 from .errors import Rejected, UserError, blame
 from .examples import Example, Row, ordered_pairs
 from .lines import Lines
@@ -120,6 +120,11 @@ class Source:
     def fingerprint(self) -> str:
         return self.items.fingerprint() if isinstance(self.items, Lines) else taskfiles.fingerprint(self.items)
 
+    def ranges(self, places: Iterable[tuple[int, int]]) -> list[files.Range]:
+        if isinstance(self.items, Lines):
+            return self.items.ranges(places)
+        return [images.whole(url) for _, index in places for url in self.items[index]["urls"]]
+
     def load(self, shard: int, index: int, rng: np.random.RandomState) -> Example:
         if isinstance(self.items, Lines):
             name, record = self.items.record(shard, index)
@@ -176,7 +181,8 @@ class Training:
 
     def __call__(self, request: Request) -> tuple[Batch, Tally]:
         source, tally = self.sources[request.stream], Tally()
-        with blame(source.flag):
+        places = (source.order.locate(position) for group in request.groups for position in group)
+        with blame(source.flag), files.reading_ahead(source.ranges(places)):
             groups = [[draw(source.order, position, source.load, tally) for position in g] for g in request.groups]
         tally.counts["cut_rows"] += sum(row.cut for group in groups for example in group for row in example.rows)
         keys = [(source.seed, GROUPS, group[0]) for group in request.groups]
@@ -191,7 +197,7 @@ class HeldOut:
 
     def __call__(self, numbers: Sequence[int]) -> tuple[Batch | None, list[int], Tally]:
         examples, tally = {}, Tally()
-        with blame(self.source.flag):
+        with blame(self.source.flag), files.reading_ahead(self.source.ranges((0, number) for number in numbers)):
             for number in numbers:
                 try:
                     examples[number] = self.source.load(0, number, generator(HELD_OUT, number))

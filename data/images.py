@@ -61,7 +61,17 @@ def _to_rgb(image: Image.Image) -> Image.Image:
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
+def whole(url: str) -> files.Range:
+    """The one request that reads a remote image, or enough of it to refuse it."""
+    return url, 0, MAX_BYTES + 1
+
+
 def read_encoded(url: str) -> bytes:
+    if not files.is_local(url):
+        content = files.read_bytes(*whole(url))
+        if len(content) > MAX_BYTES:
+            raise Rejected("too_large", f"{url} has over {MAX_BYTES >> 20} MiB")
+        return content
     with files.open_binary(url) as file:
         if file.seek(0, io.SEEK_END) > MAX_BYTES:
             raise Rejected("too_large", f"{url} has over {MAX_BYTES >> 20} MiB")

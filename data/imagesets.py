@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 
 import numpy as np
@@ -20,8 +20,12 @@ NO_LABEL = -1
 
 def _images_below(folder: str) -> Iterator[str]:
     """Paths relative to the folder; hidden files and folders are left out."""
-    fs, root = files.locate(folder)
-    for place, folders, names in os.walk(root, followlinks=True) if files.is_local(folder) else fs.walk(root):
+    if not files.is_local(folder):
+        paths = (url[len(files.join(folder, "")) :] for url in files.below(folder))
+        yield from (path for path in paths if images.is_image_name(path) and "/." not in f"/{path}")
+        return
+    root = files.locate(folder)[1]
+    for place, folders, names in os.walk(root, followlinks=True):
         folders[:] = [name for name in folders if not name.startswith(".")]
         inside = place[len(root) :].strip("/")
         for name in names:
@@ -50,9 +54,14 @@ class Folder:
     def fingerprint(self) -> str:
         return f"{self.counts[0]} images ({hashlib.sha256(self.names).hexdigest()[:12]})"
 
+    def url(self, index: int) -> str:
+        return files.join(self.folder, os.fsdecode(self.names[self.starts[index] : self.starts[index + 1]]))
+
+    def ranges(self, places: Iterable[tuple[int, int]]) -> list[files.Range]:
+        return [] if files.is_local(self.folder) else [images.whole(self.url(index)) for _, index in places]
+
     def read(self, _: int, index: int, least_side: int) -> tuple[Image.Image, int]:
-        path = os.fsdecode(self.names[self.starts[index] : self.starts[index + 1]])
-        return images.read(files.join(self.folder, path), least_side), int(self.labels[index])
+        return images.read(self.url(index), least_side), int(self.labels[index])
 
 
 class Sharded:
@@ -62,7 +71,7 @@ class Sharded:
 
     def __init__(self, pattern: str, progress: bool) -> None:
         self.shards = Shards(pattern, progress)
-        self.counts, self.fingerprint = self.shards.counts, self.shards.fingerprint
+        self.counts, self.fingerprint, self.ranges = self.shards.counts, self.shards.fingerprint, self.shards.ranges
         self.has_labels = False
         for shard in (shard for shard, count in enumerate(self.counts) if count):
             try:
@@ -98,6 +107,9 @@ class Generated:
 
     def fingerprint(self) -> str:
         return "generated"
+
+    def ranges(self, _: Iterable[tuple[int, int]]) -> list[files.Range]:
+        return []
 
     def read(self, _: int, index: int, least_side: int) -> tuple[Image.Image, int]:
         return _noise(index % 16), index % self.class_count

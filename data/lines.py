@@ -10,7 +10,7 @@ from typing import IO, Any
 
 from . import files, images, text
 from .errors import Rejected, UserError
-from .shards import MAX_SAMPLE, RANGE, SUFFIXES, Shard, Shards, expand
+from .shards import MANIFEST, MAX_SAMPLE, RANGE, SUFFIXES, Shard, Shards, expand
 
 
 def _scan(file: IO[bytes]) -> Iterator[tuple[int, int]]:
@@ -40,23 +40,26 @@ class LineFile(Shard):
 
 
 def is_data(name: str) -> bool:
-    return "_SUCCESS" not in name and not name.endswith(("_stats.json", ".parquet", ".md"))
+    return "_SUCCESS" not in name and not name.endswith(("_stats.json", ".parquet", ".md", MANIFEST))
 
 
 class Lines(Shards):
     """The records of some files or folders of files. A tar shard's sample counts as a record of image and caption."""
 
     def __init__(self, paths: Sequence[str], progress: bool) -> None:
-        urls = [url for path in paths for url in expand(path, is_data)]
-        self.index(
-            urls, lambda url: Shard.find(url) if url.endswith(SUFFIXES) else LineFile.find(url, "lines-1"), progress
-        )
+        if len(paths) == 1 and paths[0].endswith(MANIFEST):
+            self._read_manifest(paths[0])
+            return
+        self.index([url for path in paths for url in expand(path, is_data)], progress)
         if not any(self.counts):
             raise UserError(f"no records in {' or '.join(paths)}")
 
+    def find(self, url: str) -> Shard:
+        return Shard.find(url) if url.endswith(SUFFIXES) else LineFile.find(url, "lines-1")
+
     def record(self, number: int, index: int) -> tuple[str, dict[str, Any]]:
         """(its name for messages, its fields)."""
-        shard = self.shards[number]
+        shard = self.shard(number)
         if not isinstance(shard, LineFile):
             name, members = self.read(number, index)
             return name, {"binary": images.among(members), "caption": members.get("txt", b"").decode(errors="replace")}

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from . import crops, images
+from . import crops, files, images
 from .errors import Rejected
 from .marks import PREVISUAL, VISUAL, Marked, Writer
 from .order import Tally, generator
@@ -151,10 +151,12 @@ class RowBuilder:
         """Held-out samples get a row each, so that none is dropped."""
         tally, streams = Tally(), []
         for stream, mine in zip(self.streams, numbers):
-            if self.training:
-                streams.append([self._training_row(stream, number, tally) for number in mine])
-            else:
-                samples = stream.held_out_samples(self, mine, tally)
-                streams.append([self.writer.pack([sample], stream.name == "pile")[0] for sample in samples])
+            count = self.per_row[stream.name] if self.training else 1
+            with files.reading_ahead(stream.ranges(range(mine.start * count, mine.stop * count))):
+                if self.training:
+                    streams.append([self._training_row(stream, number, tally) for number in mine])
+                else:
+                    samples = stream.held_out_samples(self, mine, tally)
+                    streams.append([self.writer.pack([sample], stream.name == "pile")[0] for sample in samples])
         tally.counts["cut_rows"] += sum(row.cut for group in streams for row in group)
         return lay_out(streams, self.size, self.writer.patches, self.writer.style.region_slots, self.packed), tally

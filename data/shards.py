@@ -10,6 +10,7 @@ import gzip
 import hashlib
 import io
 import itertools
+import json
 import os
 import random
 import re
@@ -22,11 +23,12 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import IO, NamedTuple
 
-from . import files
-from .errors import Rejected, UserError, first_line
+from . import files, text
+from .errors import Rejected, UserError
 
 MAX_SAMPLE = 64 << 20  # bytes; a larger sample is refused without being read
 SUFFIXES = (".tar", ".tar.gz", ".tgz")
+MANIFEST = "manifest.jsonl"  # how the name of a list of shards, with their sizes and counts, ends
 RANGE = struct.Struct("<qq")
 BROKEN = -1  # in place of a range's end: the shard is cut short or damaged from here on
 
@@ -56,10 +58,7 @@ def expand(pattern: str, is_wanted: Callable[[str], bool]) -> list[str]:
         if not url.endswith(SUFFIXES) and files.is_dir(url):
             found = [files.join(url, name) for name in files.names_in(url) if is_wanted(name)]
         elif re.search(r"[*?[]", url) and not files.exists(url):
-            fs, path = files.locate(url)
-            found = [
-                p if files.is_local(url) else fs.unstrip_protocol(p) for p in sorted(fs.glob(path)) if is_wanted(p)
-            ]
+            found = list(filter(is_wanted, files.glob(url)))
         else:
             found = [url]
         if not found:
@@ -118,16 +117,12 @@ class Shard(NamedTuple):
 
     @classmethod
     def find(cls, url: str, folder: str = "index-1") -> Shard:
-        fs, path = files.locate(url)
-        try:
-            info = fs.info(path)
-        except FileNotFoundError:
-            raise UserError(f"{url} does not exist") from None
-        except OSError as error:
-            raise UserError(f"cannot read {url}: {first_line(error)}") from None
+        info, path = files.info(url), files.locate(url)[1] if files.is_local(url) else url
+        if not info:
+            raise UserError(f"{url} does not exist")
         version = [info.get(field) for field in ("size", "mtime", "ETag", "LastModified", "created")]
-        name = hashlib.sha256(repr([fs.unstrip_protocol(path), version]).encode()).hexdigest()[:32]
-        return cls(url, info["size"], str(files.cache_dir() / folder / name[:2] / name))
+        name = hashlib.sha256(repr([path, version]).encode()).hexdigest()[:32]
+        return cls(url, info["size"], f"{files.cache_dir()}/{folder}/{name[:2]}/{name}")
 
     def build_index(self) -> None:
         if os.path.exists(self.cached + ".index"):  # another rank was faster
@@ -143,6 +138,9 @@ class Shard(NamedTuple):
             ranges = _scan(file)
         files.write_bytes(self.cached + ".index", b"".join(RANGE.pack(*r) for r in ranges))
 
+    def count(self) -> int:
+        return os.path.getsize(self.cached + ".index") // RANGE.size
+
     def source(self) -> str:
         return self.cached + ".tar" if os.path.exists(self.cached + ".tar") else self.url
 
@@ -156,21 +154,59 @@ class Shards:
     """Random access to the samples of a set of shards. Memory grows with the number of shards, not of samples."""
 
     def __init__(self, pattern: str, progress: bool = True) -> None:
-        self.index(list_shards(pattern), Shard.find, progress)
-        if not any(count and shard.byte_range(0)[1] != BROKEN for shard, count in zip(self.shards, self.counts)):
+        if pattern.endswith(MANIFEST):
+            self._read_manifest(pattern)
+            return
+        self.index(list_shards(pattern), progress)
+        if not any(count and self.shard(n).byte_range(0)[1] != BROKEN for n, count in enumerate(self.counts)):
             raise UserError(f"no samples in {pattern}; expected tar files with members such as 0001.jpg and 0001.txt")
 
-    def index(self, urls: list[str], find: Callable[[str], Shard], progress: bool) -> None:
+    def find(self, url: str) -> Shard:
+        return Shard.find(url)
+
+    def index(self, urls: list[str], progress: bool) -> None:
         from tqdm import tqdm
 
-        with ThreadPoolExecutor(1 if files.is_local(urls[0]) else 16) as pool:
-            self.shards = list(pool.map(find, urls))
+        with ThreadPoolExecutor(16) as pool:
+            spread = map if files.is_local(urls[0]) else pool.map
+            self.shards: list[Shard] = list(spread(self.find, urls))
             new = [shard for shard in self.shards if not os.path.exists(shard.cached + ".index")]
             random.Random().shuffle(new)  # ranks that share a cache then share the work
-            work = pool.map(lambda shard: shard.build_index(), new)
+            work = spread(lambda shard: shard.build_index(), new)
             pause = 0.5 if sys.stderr.isatty() else 30  # seconds between two reports
             list(tqdm(work, "indexing shards", len(new), False, mininterval=pause, delay=pause, disable=not progress))
-        self.counts = [os.path.getsize(shard.cached + ".index") // RANGE.size for shard in self.shards]
+        self.counts = [shard.count() for shard in self.shards]
+
+    def _read_manifest(self, url: str) -> None:
+        """Touches no shard. Each is looked at, and indexed, when it is first read."""
+        self.shards, self.counts, folder = [], [], url.rpartition("/")[0] or "."
+        for where, row in text.read_records(url):
+            name, size, count = (row.get(field) for field in ("url", "size", "count"))
+            if not (isinstance(name, str) and isinstance(size, int) and isinstance(count, int) and count >= 0):
+                raise UserError(f'{where}: expected "url", "size" and "count"')
+            self.shards.append(Shard(name if name.startswith("/") or "://" in name else f"{folder}/{name}", size, ""))
+            self.counts.append(count)
+        if not any(self.counts):
+            raise UserError(f"no samples in {url}")
+
+    def write_manifest(self, url: str) -> None:
+        """Shards in or below its folder are named from there, so that the folder may move."""
+        folder, *paths = (os.path.abspath(u) if files.is_local(u) else u for u in [url, *(s.url for s in self.shards)])
+        prefix = folder.rpartition("/")[0] + "/"
+        with files.create(url) as file:
+            for path, shard, count in zip(paths, self.shards, self.counts):
+                name = path[len(prefix) :] if path.startswith(prefix) else path
+                file.write(json.dumps({"url": name, "size": shard.size, "count": count}).encode() + b"\n")
+
+    def shard(self, number: int) -> Shard:
+        stated = self.shards[number]
+        if not stated.cached:
+            found = self.find(stated.url)
+            found.build_index()
+            if (found.size, found.count()) != (stated.size, self.counts[number]):
+                raise UserError(f"{stated.url} is not what the manifest says; write the manifest again")
+            self.shards[number] = found
+        return self.shards[number]
 
     def fingerprint(self) -> str:
         """Equal for the same shards in another folder, so that data may move between two starts of a run."""
@@ -178,9 +214,16 @@ class Shards:
         digest = hashlib.sha256(repr(listing).encode()).hexdigest()[:12]
         return f"{sum(self.counts)} samples in {len(listing)} shards ({digest})"
 
+    def ranges(self, places: Iterable[tuple[int, int]]) -> list[files.Range]:
+        """The remote reads that these (shard, sample) will need."""
+        if files.is_local(self.shards[0].url):
+            return []
+        found = [(self.shard(number).source(), *self.shard(number).byte_range(index)) for number, index in places]
+        return [(url, start, end) for url, start, end in found if 0 < end - start <= MAX_SAMPLE]
+
     def read(self, shard_number: int, index: int) -> tuple[str, dict[str, bytes]]:
         """(the sample's name for messages, its members by lower-case extension)."""
-        shard = self.shards[shard_number]
+        shard = self.shard(shard_number)
         start, end = shard.byte_range(index)
         if end == BROKEN:
             raise Rejected("truncated_shard", f"{shard.url} is cut short or damaged after byte {start}")

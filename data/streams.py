@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from . import batches, images, sequences, text
+from . import batches, files, images, sequences, text
 from .errors import Rejected, blame
 from .order import Order, Tally, draw
 from .sequences import DocumentRules, Sample, Vocabulary
@@ -70,6 +70,10 @@ class Stream:
             self.shards = Shards(pattern, progress)
         self.order = Order(self.shards.counts, seed, resample)
 
+    def ranges(self, positions: Iterable[int]) -> list[files.Range]:
+        with blame(self.flag):
+            return self.shards.ranges(map(self.order.locate, positions))
+
     def _load(self, reader: Any, shard: int, index: int, rng: np.random.RandomState | None) -> Any:
         name, members = self.shards.read(shard, index)
         try:
@@ -104,5 +108,6 @@ class BatchBuilder:
 
     def __call__(self, positions: Sequence[range]) -> tuple[batches.Batch, Tally]:
         tally, read = Tally(), Stream.training_samples if self.training else Stream.held_out_samples
-        samples = [read(stream, self.reader, mine, tally) for stream, mine in zip(self.streams, positions)]
+        with files.reading_ahead(r for stream, mine in zip(self.streams, positions) for r in stream.ranges(mine)):
+            samples = [read(stream, self.reader, mine, tally) for stream, mine in zip(self.streams, positions)]
         return self.reader.batch(samples, tally), tally

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from . import crops
+from . import crops, files
 from .errors import Rejected, UserError, blame
 from .order import Order, Tally, draw, generator
 
@@ -45,7 +45,7 @@ class Views:
 
     def __call__(self, positions: Sequence[int]) -> Batch:
         tally, items = Tally(), []
-        with blame(self.flag):
+        with blame(self.flag), files.reading_ahead(self.source.ranges(map(self.order.locate, positions))):
             for position in positions:
                 if not self.training:
                     items += self._held_out(position, tally)

@@ -5,6 +5,9 @@ import importlib
 import json
 import multiprocessing
 import os
+import shutil
+import signal
+import subprocess
 import sys
 import tempfile
 import time
@@ -107,6 +110,21 @@ def fixture(*parts):
     if not path.exists():
         pytest.skip(f"{'/'.join(parts)} is not in $NANORECIPES_FIXTURES")
     return path
+
+
+RAISE_LOOPBACK = """
+import fcntl, os, socket, struct, sys
+fcntl.ioctl(socket.socket(), 0x8914, struct.pack("16sH14x", b"lo", 1))  # SIOCSIFFLAGS: up
+os.execvp(sys.argv[1], sys.argv[1:])
+"""
+
+
+def loopback_only():
+    """What goes before a command to give it a network of its own, since torchrun listens on every interface."""
+    isolate = ["unshare", "--net", "--map-root-user"]
+    if not shutil.which("unshare") or subprocess.run([*isolate, "true"], check=False).returncode:
+        pytest.skip("cannot make a network namespace")
+    return [*isolate, sys.executable, "-c", RAISE_LOOPBACK]
 
 
 def _rank_main(module, argv, environment, log, store, patch):
@@ -233,6 +251,11 @@ def _before_update(action):
         return update(optimizer, progress, *args, **kwargs)
 
     common.update = patched
+
+
+def stop_at_update(at, step, optimizer):
+    if step == at:
+        os.kill(os.getpid(), signal.SIGTERM)
 
 
 def before_update(action, *args):

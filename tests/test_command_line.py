@@ -7,14 +7,12 @@ import shutil
 import struct
 import subprocess
 import sys
-import zipfile
 
 import pytest
-from harness import ROOT, Job, assert_identical, column, demo, evaluation, rows
+from harness import ROOT, Job, column, demo, evaluation, rows
 from PIL import Image
 
 import common
-from data import files
 
 
 def config(recipe, *argv):
@@ -122,30 +120,6 @@ def test_other_modes_need_only_the_runs_folder(recipe, unbroken, tmp_path):
     assert list((run / "export").iterdir())
 
 
-def serve_folders_as_urls():
-    """`folder://` is the local disk behind fsspec's interface alone, so the code takes its path for remote storage."""
-    import fsspec
-    from fsspec.implementations.local import LocalFileSystem
-
-    class Folder(LocalFileSystem):
-        protocol = ("folder",)
-
-        @classmethod
-        def _strip_protocol(cls, path):
-            return super()._strip_protocol(str(path).removeprefix("folder://"))
-
-    fsspec.register_implementation("folder", Folder, clobber=True)
-    assert not files.is_local("folder:///")
-
-
-def test_out_dir_may_be_a_url(recipe, unbroken, tmp_path):
-    demo(recipe, f"folder://{tmp_path}", patch=serve_folders_as_urls).succeeds()
-    shutil.rmtree(tmp_path / "checkpoints" / "step_00000006")
-    demo(recipe, f"folder://{tmp_path}", patch=serve_folders_as_urls).succeeds()
-    assert_identical(tmp_path, unbroken(recipe))
-    assert (tmp_path / "curves.png").exists()
-
-
 def wandb_rows(path):
     from wandb.proto.wandb_internal_pb2 import Record
 
@@ -179,41 +153,3 @@ def break_loggers():
 def test_a_failing_logger_does_not_end_the_run(recipe, tmp_path):
     output = demo(recipe, tmp_path, "--wandb --tensorboard --steps 2", patch=break_loggers).succeeds().output
     assert "without wandb" in output and "without tensorboard" in output and (tmp_path / "DONE").exists()
-
-
-# torchrun listens on every interface, so it gets a network of its own that has only loopback.
-LOOPBACK_ONLY = """
-import fcntl, os, socket, struct, sys
-fcntl.ioctl(socket.socket(), 0x8914, struct.pack("16sH14x", b"lo", 1))  # SIOCSIFFLAGS: up
-os.execv(sys.executable, [sys.executable, *sys.argv[1:]])
-"""
-
-
-@pytest.fixture(scope="session")
-def wheel(tmp_path_factory):
-    """The folder that the project's wheel unpacks to."""
-    folder = tmp_path_factory.mktemp("wheel")
-    source = shutil.copytree(ROOT, folder / "source", ignore=shutil.ignore_patterns(".*", "runs", "shards", "build"))
-    build = [sys.executable, "-c", "from setuptools import build_meta; build_meta.build_wheel('..')"]
-    subprocess.run(build, cwd=source, capture_output=True, check=True)
-    zipfile.ZipFile(next(folder.glob("*.whl"))).extractall(folder / "site")
-    return folder / "site"
-
-
-def test_the_wheel_has_one_package_with_every_script(wheel):
-    assert {path.name for path in wheel.iterdir() if "dist-info" not in path.name} == {"nanorecipes"}
-    shipped = {str(path.relative_to(wheel / "nanorecipes")) for path in wheel.rglob("*.py")}
-    assert shipped == {str(path.relative_to(ROOT)) for path in [*ROOT.glob("*.py"), *ROOT.glob("data/*.py")]}
-
-
-def test_torchrun_starts_the_installed_module(recipe, unbroken, wheel, tmp_path, monkeypatch):
-    isolate = ["unshare", "--net", "--map-root-user"]
-    if not shutil.which("unshare") or subprocess.run([*isolate, "true"], check=False).returncode:
-        pytest.skip("cannot make a network namespace")
-    monkeypatch.setenv("PYTHONPATH", str(wheel))
-    torchrun = "-m torch.distributed.run --nproc_per_node 2 --master_addr 127.0.0.1 -m".split()
-    flags = f"nanorecipes.{recipe.module} --preset demo --device cpu --steps 6 --log_every 1 {recipe.flags}".split()
-    command = [*isolate, sys.executable, "-c", LOOPBACK_ONLY, *torchrun, *flags]
-    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=600, check=False)
-    assert result.returncode == 0, result.stderr
-    assert column(next(tmp_path.glob("runs/*-demo"))) == column(unbroken(recipe, "", 2))

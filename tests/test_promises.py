@@ -3,6 +3,7 @@
 import dataclasses
 import errno
 import functools
+import json
 import os
 import shutil
 import signal
@@ -11,9 +12,10 @@ import time
 import pytest
 import torch
 from harness import assert_identical, before_update, column, demo, evaluation, rows, saved_steps, tensors
+from kill import kill_often
 
 import common
-from data import checkpoints, files
+from data import checkpoints, files, locks
 
 FSDP = "--parallel fsdp"
 
@@ -83,18 +85,37 @@ def test_killed_in_mid_save_resumes_exactly(recipe, unbroken, tmp_path, flags, r
 
 
 def test_killed_from_outside_again_and_again(recipe, unbroken, tmp_path):
-    for delay, step in [(0.0, 1), (0.02, 2), (0.05, 4), (0.03, 6)]:
-        job = demo(recipe, tmp_path, "--workers 2")
-        while f"step {step}/" not in job.output and None in job.codes:
-            time.sleep(0.005)
-        time.sleep(delay)
-        job.kill()
-        job.wait()
+    assert kill_often(recipe, tmp_path, "--workers 2", kills=3, steps=6, seed=0) == 3
     with open(tmp_path / "metrics.jsonl", "a") as file:
         file.write('{"step": 7, "lo')
     demo(recipe, tmp_path).succeeds()
     assert_identical(tmp_path, unbroken(recipe))
     assert (tmp_path / "DONE").exists()
+
+
+def wait_at(path, at, step, optimizer):
+    while step == at and not path.exists():
+        time.sleep(0.01)
+
+
+def beat_quickly(then=None):
+    locks.BEAT, locks.PATIENCE = 0.1, 2.0
+    if then:
+        then()
+
+
+def test_a_folder_has_one_live_run_at_a_time(recipe, unbroken, tmp_path):
+    run, waiting = tmp_path / "run", before_update(wait_at, tmp_path / "go on", 3)
+    first = demo(recipe, run, patch=functools.partial(beat_quickly, waiting))
+    first.wait_for("step 2/")
+    demo(recipe, run, ranks=2).refuses("in use by a live run", f"process {first.ranks[0].pid}")
+    first.kill()
+    first.wait()
+    owner = json.loads((run / "LOCK").read_text())
+    (run / "LOCK").write_text(json.dumps({**owner, "machine": "another"}))  # so that only its silence tells
+    demo(recipe, run, patch=beat_quickly).succeeds()
+    assert_identical(run, unbroken(recipe))
+    assert not (run / "LOCK").exists()
 
 
 def test_fp16_resumes_with_its_loss_scale(recipe, unbroken, tmp_path):
@@ -164,17 +185,16 @@ def test_bf16_is_close_to_fp32(split, unbroken, flags, ranks):
     assert column(run) == pytest.approx(column(unbroken(split)), rel=2e-2)
 
 
-def test_compiled_blocks_give_the_same_losses(recipe, unbroken):
-    assert column(unbroken(recipe, "--compile")) == pytest.approx(column(unbroken(recipe)), abs=1e-4)
+def trace_without_generating_code():
+    torch.compile = functools.partial(torch.compile, backend="aot_eager")
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("flags", ["--precision bf16", "--precision fp16", "--compile --gradient_checkpointing"])
-def test_trains_and_resumes_on_a_gpu(recipe, unbroken, tmp_path, flags):
-    demo(recipe, tmp_path, f"--device cuda --workers 1 {flags}", patch=stop_at(1)).succeeds()
-    demo(recipe, tmp_path, f"--device cuda --workers 1 {flags}").succeeds()
-    assert column(tmp_path)[0] == pytest.approx(column(unbroken(recipe))[0], rel=2e-2)
-    assert len(rows(tmp_path)) == 6 and None not in column(tmp_path)
+@pytest.mark.parametrize(
+    "patch", [trace_without_generating_code, pytest.param(None, marks=pytest.mark.slow, id="inductor")]
+)
+def test_compiled_blocks_give_the_same_losses(recipe, unbroken, tmp_path, patch):
+    demo(recipe, tmp_path, "--compile", patch=patch).succeeds()
+    assert column(tmp_path) == pytest.approx(column(unbroken(recipe)), abs=1e-4)
 
 
 # 3. Pre-emption

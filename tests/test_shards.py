@@ -132,6 +132,7 @@ def test_read_errors_are_retried_and_never_replace_a_sample(monkeypatch):
 
     monkeypatch.setattr(memory, "cat_file", flaky)
     monkeypatch.setattr(files, "RETRY_DELAYS", (0, 0))
+    monkeypatch.setenv("NANORECIPES_OUTAGE_SECONDS", "0")
     assert source.read(0, 0)[1] == random_samples(0, 1)[0]
     failures[0] = 3
     with pytest.raises(UserError, match="reset"):

@@ -6,12 +6,23 @@ import json
 import os
 import pickle
 import shutil
-import signal
 
 import numpy as np
 import pytest
 import torch
-from harness import RECIPES, Job, assert_identical, before_update, column, demo, evaluation, fixture, rows, tensors
+from harness import (
+    RECIPES,
+    Job,
+    assert_identical,
+    before_update,
+    column,
+    demo,
+    evaluation,
+    fixture,
+    rows,
+    stop_at_update,
+    tensors,
+)
 from PIL import Image
 
 import common
@@ -127,15 +138,10 @@ def test_the_optimizer_follows_the_originals_rule():
 # Stages
 
 
-def signal_at(at, step, optimizer):
-    if step == at:
-        os.kill(os.getpid(), signal.SIGTERM)
-
-
 def test_a_chain_resumes_in_its_first_stage_and_can_skip_it(unbroken, tmp_path):
     flags = f"--task refcoco_bbox --init {unbroken(XVLM)} {SHORT}"
     whole, run = unbroken(XVLM, flags), tmp_path / "run"
-    demo(XVLM, run, flags, patch=before_update(signal_at, 3)).succeeds()
+    demo(XVLM, run, flags, patch=before_update(stop_at_update, 3)).succeeds()
     assert (
         column(run / "domain", "step") == [1, 2, 3] and not (run / "finetune").exists() and not (run / "DONE").exists()
     )
