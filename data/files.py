@@ -204,7 +204,8 @@ def open_binary(url: str) -> IO[bytes]:
 def _fetch(url: str, start: int | None, end: int | None) -> bytes:
     def read(fs: Any, path: str) -> bytes:
         try:
-            return fs.cat_file(path, start=start, end=end)
+            options = {"seekable": True} if "hdfs" in fs.protocol else {}  # or it fails on a range that starts at 0
+            return fs.cat_file(path, start=start, end=end, **options)
         except OSError as error:
             if error.errno == errno.EINVAL and not start and not fs.size(path):  # S3 has no range of an empty object
                 return b""

@@ -26,6 +26,8 @@ class Marks(Vocabulary):
     """A tokenizer with the grounded model's tokens, in the original's order."""
 
     def __init__(self, tokenizer: Any, locations: int = 0) -> None:
+        if tokenizer.pad_token == "<|padding|>":  # transformers 5 gives Pythia this one, where the original saw none
+            tokenizer.pad_token = None
         super().__init__(tokenizer, [f"<|#{name}#|>" for name in [*NAMES, *(f"loc{i}" for i in range(locations))]])
         self.image, self.end_image, self.visual, self.object, self.box, self.end = self.added[:6]
         self.previsual, self.prebox, self.locations = *self.added[8:10], self.added[10:]

@@ -11,6 +11,7 @@ if "PYTEST_XDIST_WORKER" not in os.environ:  # the workers share their parent's
 os.environ.update(
     GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo",
     OMP_NUM_THREADS="1",
+    NANORECIPES_OUTAGE_SECONDS="0",
     WANDB_MODE="offline",
     WANDB_ERROR_REPORTING="false",
     **{f"WANDB_{kind}_DIR": os.path.join(SCRATCH.name, "wandb") for kind in ("DATA", "CACHE", "CONFIG")},

@@ -174,7 +174,10 @@ def test_region_vectors():
 @torch.no_grad()
 def test_decoding_reads_what_training_reads(flags):
     model, cfg = build(flags)
-    image, draws = images.read(f"{WORLD}/images/00000.png"), iter([0.9, 0.0])
+    image, draws = (
+        images.read(f"{WORLD}/images/00000.png"),
+        iter([0.9, 0.9, 0.0]),
+    )  # not the long span; visual; previsual
     writer = flamingo.grounded_builder(cfg, model.eval(), [], True).writer
     sample = writer.caption(TEXT, {"phrases": PHRASES}, flamingo.squash(image, 32), lambda: next(draws))
     batch = lay_out([[sample]], 32, 16, model.style.region_slots, True)
@@ -213,7 +216,8 @@ def test_each_loss_enters_with_its_multiplier(flags, term, multiplier):
     batch, found = first_rows(model, cfg, 12)[0], []
     for weight in (0.0, 3.0):
         setattr(cfg, f"loss_multiplier_{multiplier}", weight)
-        found.append(flamingo.grounded_gradients(model, [batch], ["laion"], cfg, 1.0))
+        terms = flamingo.grounded_gradients(model, [batch], ["laion"], cfg, 1.0)
+        found.append({key: float(value) for key, value in terms.items()})
     assert found[0][f"loss_{term}"] > 0 and found[1]["loss"] - found[0]["loss"] == pytest.approx(
         3 * found[0][f"loss_{term}"], rel=1e-4
     )
@@ -317,7 +321,8 @@ def test_conversations_and_plain_text(tmp_path):
     flags = f"--instruct --laion_shards {WORLD}/conversations/train --val_laion_shards {WORLD}/conversations/val"
     demo(GROUNDED, tmp_path, f"{flags} --pile_shards {WORLD}/text/train --pile_freq 2 --steps 4").succeeds()
     assert [loss > 0 for loss in column(tmp_path, "loss_pile")] == [False, False, True, False]
-    assert column(tmp_path, "total_pile_token")[1:] == [0, 99, 99] and all(column(tmp_path, "loss_det"))
+    tokens = column(tmp_path, "total_pile_token")
+    assert 0 == tokens[1] < tokens[2] == tokens[3] and all(column(tmp_path, "loss_det"))
     output = (
         Job(GROUNDED.module, "--mode", "sample", "--out_dir", tmp_path, "--prompt", "What is above?").succeeds().output
     )

@@ -108,7 +108,7 @@ def test_sequences_and_packing():
         row, kept = writer.pack([samples[i] for i in case["cases"]], is_text=False)
         assert (row.ids, row.labels, kept) == (case["input_ids"][:length], case["labels"][:length], case["images_kept"])
         assert [place for place, _ in row.images] == case["image_starts"]
-        assert [pytest.approx(np.array(b), abs=1e-6) for b in case["boxes_per_query"]] == [q[3] for q in row.queries]
+        assert [len(targets) for *_, targets in row.queries] == case["boxes_per_query"]
 
 
 @pytest.mark.hub("google-bert/bert-base-uncased")

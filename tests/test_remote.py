@@ -64,7 +64,7 @@ class S3:
         while True:
             try:
                 self.client().makedirs("bucket", exist_ok=True)
-                return self.client().pipe_file("bucket/ready", b"yes")
+                return self.client().pipe_file("bucket/ready", bytes(1 << 20))  # large enough to need a volume
             except Exception:
                 assert time.monotonic() < deadline and self.server.poll() is None, (self.folder / "log").read_text()[
                     -3000:
