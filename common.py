@@ -63,6 +63,11 @@ class OldFlag:
     refusal: str = ""  # without a field: what to use instead
 
 
+def no_effect(names: str, notice: str, kind: str = "str") -> dict[str, OldFlag]:
+    """Old flags, between spaces, that are accepted with a notice."""
+    return {name: OldFlag(kind=kind, notice=notice) for name in names.split()}
+
+
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message}; see --help")
@@ -974,9 +979,6 @@ class Log:
         is_due = time.monotonic() > self.drawn_at + 30 or self.progress.step == self.cfg.steps
         self.drawn_at = time.monotonic() if is_due else self.drawn_at
         on_rank_0(lambda: self.records.flush(draw=is_due and not self.progress.stopping))  # a stop leaves no time
-
-    def upload(self, checkpoint_folder: str) -> None:
-        on_rank_0(lambda: self.records.upload(checkpoint_folder))
 
     def __enter__(self) -> Log:
         return self

@@ -786,19 +786,16 @@ class GatedBlock(nn.Module):
     def forward(self, h: Tensor, media: Media | None) -> Tensor:
         x = h.flatten(0, 1)  # (N, D)
         if media is not None:
-            kv = (
-                self.to_kv(media.latents)
-                if media.projected is None
-                else self._remembered(media.latents, media.projected)
-            )
+            kv = self._keys_and_values(media)
             q = self.to_q(self.norm(x.index_select(0, media.viewers)))  # (S, 512)
             seen = self.to_out(media.chunks.unpad(attend(media.chunks.pad(q), kv)))  # (S, D)
             x = x.index_add(0, media.viewers, (self.attn_gate.tanh() * seen).to(x.dtype))
         return torch.addcmul(x, self.ff_gate.tanh(), self.ff(x)).view_as(h)
 
-    def _remembered(self, latents: Tensor, projected: dict[nn.Module, Tensor]) -> Tensor:
+    def _keys_and_values(self, media: Media) -> Tensor:
+        projected = {} if media.projected is None else media.projected
         if self not in projected:
-            projected[self] = self.to_kv(latents)
+            projected[self] = self.to_kv(media.latents)
         return projected[self]
 
 
@@ -877,11 +874,9 @@ class HeadLoss(torch.autograd.Function):
     def forward(
         ctx: Any, h: Tensor, added_logits: Tensor, head: nn.Linear, added: Tensor, targets: Tensor, need_grad: bool
     ) -> Tensor:
-        losses, d_h, d_added = (
-            h.new_empty(len(h), dtype=torch.float32),
-            torch.empty_like(h),
-            torch.empty_like(added_logits),
-        )
+        losses = h.new_empty(len(h), dtype=torch.float32)
+        d_h = torch.empty_like(h)
+        d_added = torch.empty_like(added_logits)
         weight = head.weight.to(added_logits.dtype)  # autocast's dtype, cast once
         size = max(1, LOGITS_AT_ONCE * (16 if h.is_cuda else 1) // len(weight))
         for chunk in (slice(start, start + size) for start in range(0, len(h), size)):
@@ -1068,10 +1063,8 @@ def detection_losses(predicted: Tensor, logits: Tensor, targets: Tensor) -> tupl
     """(box loss, objectness loss) of one group of queries, for each of its foreground cells."""
     owner = assign_cells(predicted, targets)
     foreground, iou = (owner >= 0).float(), overlap(predicted, targets.take_along_dim(owner.clamp(min=0)[..., None], 1))
-    count, objectness = (
-        foreground.sum().clamp(min=1),
-        F.binary_cross_entropy_with_logits(logits, foreground, reduction="sum"),
-    )
+    count = foreground.sum().clamp(min=1)
+    objectness = F.binary_cross_entropy_with_logits(logits, foreground, reduction="sum")
     return 5 * (foreground * (1 - iou**2)).sum() / count, objectness / count
 
 
@@ -1105,9 +1098,8 @@ class Grounded(Bridge):
         self.cfg, self.roi = cfg, cfg.roi_output_size if cfg.roi_align else 0
         self.style = Style(**{f.name: getattr(cfg, f.name) for f in fields(Style)[:-1]}, region_slots=self.roi**2 or 1)
         width = lm.get_input_embeddings().embedding_dim
-        tokens = vision.requires_grad_(not (cfg.freeze_vision_encoder or cfg.lora))(
-            torch.zeros(1, 3, *[vision.size] * 2)
-        )[0]
+        vision.requires_grad_(not (cfg.freeze_vision_encoder or cfg.lora))
+        tokens, _ = vision(torch.zeros(1, 3, vision.size, vision.size))
         if tokens.requires_grad:  # what the patches do not depend on, such as the final projection, cannot train
             for p, grad in zip(
                 vision.parameters(), torch.autograd.grad(tokens.sum(), [*vision.parameters()], allow_unused=True)
@@ -1236,13 +1228,11 @@ def grounded_optimizer(model: Grounded, cfg: Config) -> torch.optim.Optimizer:
     if cfg.optimizer == "sgd":
         return torch.optim.SGD([p for _, p in trained], lr=cfg.lr)
     tables = f"lm.{model.layout.embedding}", f"lm.{model.layout.head}"
-    decays = {
-        name: p.ndim > 1 and name not in tables and not re.search("_rows|embedding|_embed$|embed_pos|wpe|_token", name)
-        for name, p in trained
-    }
+    embeddings = re.compile("_rows|_token|embedding|_embed$|embed_pos|wpe")
+    decayed = {name for name, p in trained if p.ndim > 1 and name not in tables and not embeddings.search(name)}
     groups = [
-        {"params": [p for name, p in trained if decays[name] == on], "weight_decay": cfg.weight_decay * on}
-        for on in (True, False)
+        {"params": [p for name, p in trained if name in decayed], "weight_decay": cfg.weight_decay},
+        {"params": [p for name, p in trained if name not in decayed], "weight_decay": 0.0},
     ]
     return torch.optim.AdamW(groups, lr=cfg.lr, fused=True)
 
@@ -1261,21 +1251,17 @@ def grounded_builder(cfg: Config, model: Grounded, streams: list[Stream], traini
 
 def load_grounded(model: Grounded, start: Start, cfg: Config) -> tuple[dict[str, Tensor], list[str]]:
     """The tensors of a start, and the names that must be among them."""
-    state = (
-        covlm.import_weights(start.theirs.weights, model.layout)
-        if start.theirs
-        else dict(checkpoints.read(start.path, "model"))
-    )
-    optional: tuple[str, ...] = (
-        () if start.theirs or start.resume else ("vision.", "lm.")
-    )  # its run may have frozen them
+    if start.theirs:
+        state = covlm.import_weights(start.theirs.weights, model.layout)
+        required = [name for name in model.own_weights() if "lora_" not in name]
+    else:  # another run may have kept its towers frozen, and so out of its checkpoints
+        state = dict(checkpoints.read(start.path, "model"))
+        required = [name for name in model.own_weights() if start.resume or not name.startswith(("vision.", "lm."))]
     if cfg.reset_llm and not start.path.startswith(files.join(cfg.out_dir, "")):  # never on the run's own checkpoints
-        optional = (*optional, "lm.", "token_rows", "head_rows")
-        state = {name: tensor for name, tensor in state.items() if not name.startswith(optional[-3:])}
-    is_fresh = bool(start.theirs)  # their files hold no adapters
-    return state, [
-        name for name in model.own_weights() if not name.startswith(optional) and not (is_fresh and "lora_" in name)
-    ]
+        language = ("lm.", "token_rows", "head_rows")
+        state = {name: tensor for name, tensor in state.items() if not name.startswith(language)}
+        required = [name for name in required if not name.startswith(language)]
+    return state, required
 
 
 def export_grounded(model: Grounded, cfg: Config, start: Start) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -1378,7 +1364,7 @@ class Reading:
             return found[scores >= scores[0] / 2], scores[scores >= scores[0] / 2]
         if self.model.style.no_previsual:
             return WHOLE_IMAGE, np.zeros(1)
-        bins, score = [], 1.0
+        bins, score = list[int](), 1.0
         for _ in range(4):
             chance, number = self.log_probs[0, self.marks.locations].exp().max(0)
             bins, score = [*bins, int(number)], min(score, float(chance))
@@ -1390,6 +1376,14 @@ class Reading:
         return self.close_phrase()
 
 
+def likeliest(reading: Reading, is_in_phrase: bool, has_image: bool) -> int:
+    """Of the added tokens, the model may only open a phrase or close the open one."""
+    marks, allowed = reading.marks, reading.marks.end if is_in_phrase else reading.marks.object if has_image else None
+    log_probs = reading.log_probs[0, : marks.size].clone()
+    log_probs[[token for token in marks.added if token != allowed] + [marks.eos] * is_in_phrase] = -math.inf
+    return int(log_probs.argmax())
+
+
 def converse(model: Grounded, image: Image.Image | None, prompt: list[int], max_new: int) -> dict[str, Any]:
     """Continue a prompt greedily, and make the moves that the model cannot make itself. Returns text and phrases."""
     reading, marks, style = Reading(model, image), model.vocabulary, model.style
@@ -1397,26 +1391,15 @@ def converse(model: Grounded, image: Image.Image | None, prompt: list[int], max_
     phrases: list[dict[str, Any]] = []
     start, found = None, None  # of the open phrase
     for step in range(len(prompt) + max_new + 1):
-        log_probs = reading.log_probs[0, : marks.size].clone()
-        allowed = marks.end if start is not None else marks.object if image else None
-        log_probs[
-            [token for token in [*marks.added, *[marks.eos] * (start is not None)] if token != allowed]
-        ] = -math.inf
-        token = prompt[step] if step < len(prompt) else int(log_probs.argmax())
-        if (
-            step == len(prompt) + max_new
-            or step >= len(prompt)
-            and model.cfg.instruct
-            and "\n" in marks.decode([token])
-        ):
-            token = marks.end if start is not None else marks.eos
+        token = prompt[step] if step < len(prompt) else likeliest(reading, start is not None, image is not None)
+        ends_turn = model.cfg.instruct and step >= len(prompt) and "\n" in marks.decode([token])
+        if ends_turn or step == len(prompt) + max_new:
+            token = marks.eos if start is None else marks.end
         if token == marks.eos or reading.length + 3 + MOST_SHOWN * style.region_slots > model.context:
             break
         if token == marks.object and start is None:
-            start, is_named = (
-                len(words),
-                marks.end in prompt[step:],
-            )  # a phrase that the prompt spells out is located after
+            start = len(words)
+            is_named = marks.end in prompt[step:]  # a phrase that the prompt spells out is located afterwards
             if style.has_queries and (style.no_visual or style.use_format_v2 and words and not is_named):
                 found = tuple(values[:1] for values in reading.open_phrase())
                 reading = reading.show_next(found[0])
@@ -1468,9 +1451,8 @@ def answer_aro(model: Grounded, item: pointing.Item) -> dict[str, Any]:
     (subject, relation, thing), marks = item.texts, model.vocabulary
     rows, shares = relate(model, item.open()[0], subject, relation)
     ids = marks.plain(f" {thing}")
-    chances = (
-        (shares[:, None, None] * rows.feed(marks.plain(" the") + ids)[:, -len(ids) :].exp()).sum(0).log().double().cpu()
-    )
+    by_box = rows.feed(marks.plain(" the") + ids)[:, -len(ids) :].exp()  # (boxes, T, V)
+    chances = (shares[:, None, None] * by_box).sum(0).log().cpu().double()
     best, own = torch.zeros(1).double(), 0.0
     for place, token in zip(chances, ids):
         best, own = (best[:, None] + place.topk(10).values).flatten().topk(10).values, own + float(place[token])
@@ -1565,9 +1547,8 @@ def sample_grounded(cfg: Config, device: torch.device) -> str:
         said = converse(model, shown[0] if shown else None, ids, cfg.max_new_tokens or 40)
     common.say(said["text"])
     for phrase in said["phrases"]:
-        phrase["boxes"] = (
-            (np.reshape(phrase["boxes"], (-1, 4)).clip(0, 1) * np.tile(shown[0].size, 2)).round(1).tolist()
-        )
+        in_pixels = np.reshape(phrase["boxes"], (-1, 4)).clip(0, 1) * np.tile(shown[0].size, 2)
+        phrase["boxes"] = in_pixels.round(1).tolist()
         common.say(f"  {said['text'][slice(*phrase['span'])]}: {phrase['boxes'] or 'not found'}")
     record = {"prompt": cfg.prompt, "images": cfg.images, **said}
     common.on_rank_0(lambda: pointing.save_sample(record, shown, files.join(cfg.out_dir, "samples")))
@@ -2121,8 +2102,8 @@ def train(cfg: Config, device: torch.device, stop: common.StopRequest) -> None:
                 folder = common.save_checkpoint(
                     cfg, model, saved, optimizer, progress, identity, cfg.skip_delete_pattern
                 )
-                if cfg.save_checkpoints_to_wandb:
-                    log.upload(folder)
+                if cfg.save_checkpoints_to_wandb and common.rank() == 0:
+                    log.records.upload(folder)
             if progress.stopping:
                 common.stopped(progress.step, folder)
                 return

@@ -456,11 +456,9 @@ class AdamW(torch.optim.Optimizer):
 
     def __init__(self, groups: Iterable[dict[str, Any]], cfg: Config) -> None:
         super().__init__(groups, {"lr": cfg.lr})
-        self.betas, self.epsilon, self.correct_bias = (
-            (cfg.adam_beta1, cfg.adam_beta2),
-            cfg.adam_epsilon,
-            cfg.correct_bias,
-        )
+        self.betas = (cfg.adam_beta1, cfg.adam_beta2)
+        self.epsilon = cfg.adam_epsilon
+        self.correct_bias = cfg.correct_bias
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]

@@ -17,7 +17,7 @@ import math
 import os
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
@@ -170,19 +170,14 @@ OLD_FLAGS = {
     "half": common.OldFlag(),
     "resume": common.OldFlag(kind="bool|str"),
     "checkpoint": common.OldFlag(kind="str"),
-    "log_dir": common.OldFlag(kind="str", notice="--tensorboard logs to the run's folder"),
-    "optimizer_step": common.OldFlag(kind="int", notice="the learning rate is set before every update"),
-    "remap_so": common.OldFlag(kind="str", notice="no custom op is needed"),
-    **{
-        name: common.OldFlag(kind="int", notice="it had none in the original")
-        for name in ("embed_dim", "sequence_length")
-    },
-    **{name: common.OldFlag(notice="memory is pinned on a GPU") for name in ("pin_mem", "no_pin_mem")},
-    **{
-        name: common.OldFlag(kind="int", notice="the launcher's variables say") for name in ("world_size", "local_rank")
-    },
-    "dist_on_itp": common.OldFlag(notice="MPI's variables are always read"),
-    "dist_eval": common.OldFlag(notice="the ranks always share an evaluation"),
+    **common.no_effect("log_dir", "--tensorboard logs to the run's folder"),
+    **common.no_effect("optimizer_step", "the learning rate is set before every update"),
+    **common.no_effect("remap_so", "no custom op is needed"),
+    **common.no_effect("embed_dim sequence_length", "it had none in the original"),
+    **common.no_effect("world_size local_rank", "the launcher's variables say"),
+    **common.no_effect("pin_mem no_pin_mem", "memory is pinned on a GPU", "bool"),
+    **common.no_effect("dist_on_itp", "MPI's variables are always read", "bool"),
+    **common.no_effect("dist_eval", "the ranks always share an evaluation", "bool"),
 }
 
 BASE = dict(patch_size=16, width=768, depth=12, heads=12, decoder_width=512, decoder_depth=8, decoder_heads=16)
@@ -734,9 +729,8 @@ def open_data(cfg: Config, training: bool) -> Data:
         if cfg.task == "finetune" and training:
             made.policy, made.erase, made.smoothing = cfg.aa, cfg.reprob, cfg.smoothing
             chances = {"prob": cfg.mixup_prob, "switch_prob": cfg.mixup_switch_prob}
-            made.mixup = (
-                dict(chances, mixup_alpha=cfg.mixup, cutmix_alpha=cfg.cutmix) if cfg.mixup + cfg.cutmix else None
-            )
+            if cfg.mixup or cfg.cutmix:
+                made.mixup = dict(chances, mixup_alpha=cfg.mixup, cutmix_alpha=cfg.cutmix)
             with blame("aa"):
                 crops.check_policy(cfg.aa)
         return made
@@ -1003,8 +997,6 @@ def check_ipu_config(cfg: Config) -> None:
 
 
 def ipu_options(cfg: Config, accumulation: int, under_poprun: bool) -> Any:
-    import popart
-
     poptorch, needed = import_poptorch(), 2 * len(stages(cfg)) - 1
     if accumulation < needed:
         raise UserError(
@@ -1016,28 +1008,38 @@ def ipu_options(cfg: Config, accumulation: int, under_poprun: bool) -> Any:
 
         options = popdist.poptorch.Options(ipus_per_replica=cfg.ipus)
     else:
-        options = poptorch.Options().replicationFactor(cfg.replica)
-    options.randomSeed(cfg.seed).autoRoundNumIPUs(True).outputMode(poptorch.OutputMode.Sum)
+        options = poptorch.Options()
+        options.replicationFactor(cfg.replica)
+    options.randomSeed(cfg.seed)
+    options.autoRoundNumIPUs(True)
+    options.outputMode(poptorch.OutputMode.Sum)
     options.setExecutionStrategy(poptorch.PipelinedExecution(poptorch.AutoStage.AutoIncrement))
     options.setAvailableMemoryProportion({f"IPU{ipu}": cfg.memory_proportion for ipu in range(cfg.ipus)})
     options.Training.gradientAccumulation(accumulation)
     options.Training.accumulationAndReplicationReductionType(poptorch.ReductionType.Mean)
     options.Training.setMeanAccumulationAndReplicationReductionStrategy(poptorch.MeanReductionStrategy.Running)
     if cfg.precision == "fp16":
-        options.Precision.enableStochasticRounding(True).setPartialsType(torch.half)
+        options.Precision.enableStochasticRounding(True)
+        options.Precision.setPartialsType(torch.half)
         options.Training.setAutomaticLossScaling(cfg.use_als)
     if cfg.rts:
         sharded = poptorch.TensorLocationSettings().useReplicatedTensorSharding(True)
         options.TensorLocations.setOptimizerLocation(sharded.minElementsForReplicatedTensorSharding(cfg.replica))
-    overlap = int(popart.AccumulateOuterFragmentSchedule.OverlapMemoryOptimized)  # these three only schedule
-    options._Popart.set("accumulateOuterFragmentSettings.schedule", overlap)
-    options._Popart.set("replicatedCollectivesSettings.prepareScheduleForMergingCollectives", True)
-    options._Popart.set("replicatedCollectivesSettings.mergeAllReduceCollectives", True)
+    with suppress(ImportError):  # Graphcore's hints for scheduling the reductions; they change no result
+        import popart
+
+        overlap = int(popart.AccumulateOuterFragmentSchedule.OverlapMemoryOptimized)
+        options._Popart.set("accumulateOuterFragmentSettings.schedule", overlap)
+        options._Popart.set("replicatedCollectivesSettings.prepareScheduleForMergingCollectives", True)
+        options._Popart.set("replicatedCollectivesSettings.mergeAllReduceCollectives", True)
     if cfg.ipu_model:
-        return options.useIpuModel(True)
-    cache = cfg.executable_cache or os.environ.get("POPTORCH_CACHE_DIR") or str(files.cache_dir() / "poptorch")
-    options.enableExecutableCaching(cache)
-    return options.useOfflineIpuTarget(cfg.ipu_version) if cfg.compile_only else options
+        options.useIpuModel(True)
+    else:
+        cache = cfg.executable_cache or os.environ.get("POPTORCH_CACHE_DIR") or str(files.cache_dir() / "poptorch")
+        options.enableExecutableCaching(cache)
+    if cfg.compile_only:
+        options.useOfflineIpuTarget(cfg.ipu_version)
+    return options
 
 
 class WithMarkedLoss(nn.Module):

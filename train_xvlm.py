@@ -14,6 +14,7 @@ import dataclasses
 import functools
 import math
 import os
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
@@ -193,10 +194,6 @@ class Config:
     dist_url: str = "env://"  # where the ranks meet
 
 
-def no_effect(names: str, notice: str, kind: str = "str") -> dict[str, common.OldFlag]:
-    return {name: common.OldFlag(kind=kind, notice=notice) for name in names.split()}
-
-
 OLD_FLAGS = {
     "checkpoint": common.OldFlag("init"),
     "output_dir": common.OldFlag("out_dir"),
@@ -208,14 +205,16 @@ OLD_FLAGS = {
     "sched": common.OldFlag("lr_scheduler"),
     "ckpt_frequent_step": common.OldFlag("save_every"),
     "eval_steps": common.OldFlag("eval_every"),
-    **no_effect("output_hdfs", "the ranks exchange their results directly"),
-    **no_effect("opt schedular_lr grad_accumulate_steps coco_file sc_beam_size syncbn", "it had none in the original"),
-    **no_effect("fp16_opt_level fp16_loss_scale", "see --precision"),
-    **no_effect("rng_seed", "--seed decides everything"),
-    **no_effect("region_num_workers", "the --workers read both streams"),
-    **no_effect("patch_size num_dec_layers", "it follows from the towers"),
-    **no_effect("vlue_test", "the entries tell"),
-    **no_effect("world_size", "the launcher's variables say"),
+    **common.no_effect("output_hdfs", "the ranks exchange their results directly"),
+    **common.no_effect(
+        "opt schedular_lr grad_accumulate_steps coco_file sc_beam_size syncbn", "it had none in the original"
+    ),
+    **common.no_effect("fp16_opt_level fp16_loss_scale", "see --precision"),
+    **common.no_effect("rng_seed", "--seed decides everything"),
+    **common.no_effect("region_num_workers", "the --workers read both streams"),
+    **common.no_effect("patch_size num_dec_layers", "it follows from the towers"),
+    **common.no_effect("vlue_test", "the entries tell"),
+    **common.no_effect("world_size", "the launcher's variables say"),
 }
 
 DEMO = files.cache_dir() / "xvlm-demo-1"
@@ -283,6 +282,7 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 
 TOWER_FLAGS = "vision_encoder vision_config use_swin use_clip_vit text_encoder text_config use_roberta".split()
+MODEL_FLAGS = [*TOWER_FLAGS, "embed_dim"]  # which --init brings along
 TRAINING_FLAGS = """task image_res embed_dim freeze_vision freeze_text seed image_key caption_key tokenized max_words
     max_tokens crop_scale flip careful_hflip rand_augment max_regions min_perc_in_image calc_image_bbox_loss mask_prob
     max_masks mask_whole_word skipgram_prb skipgram_size prompt""".split()  # a run cannot change these, nor its towers
@@ -291,53 +291,62 @@ PATH_FLAGS = [*FILE_FLAGS, *"image_root vqa_root vg_root det_file val_gt_file te
 PER_START = "config_finetune load_ckpt_from best images text dist_url".split()  # never taken over from a checkpoint
 
 
+def last_stage_in(run: str) -> str:
+    """A chained task's checkpoints are in a sub-folder of its run."""
+    return files.join(run, "finetune") if run and files.is_dir(files.join(run, "finetune")) else run
+
+
+def task_named(flags: dict[str, Any], in_file: dict[str, Any]) -> str:
+    """As given, or as in the run's folder, or, where nothing is trained, as in --init."""
+    runs = [last_stage_in(flags.get("out_dir", "")), flags.get("init") if flags.get("mode", "train") != "train" else ""]
+    names = [flags.get("task"), in_file.get("task"), *(common.stored_config(run).get("task") for run in runs)]
+    name = re.sub(r"^(coco_capt_domain).*", r"\1", next(filter(None, names), Config.task))  # it takes any suffix
+    if name not in TASKS:
+        raise UserError(f"--task cannot be {name!r}; choose from {', '.join(TASKS)}")
+    return name
+
+
+def earlier_stages(cfg: Config) -> list[tuple[str, str]]:
+    """(task, sub-folder) of what is trained first: a chained task's first stage, and whatever a demo starts from."""
+    task, needs_weights = TASKS[cfg.task], cfg.preset == "demo" and not cfg.init and cfg.task != Config.task
+    if checkpoints.committed(cfg.out_dir) or (cfg.mode != "train" and not (task.after and needs_weights)):
+        return []
+    between = task.after or task.demo_start
+    for_demo = [(Config.task, "pretrain"), *([(between, between)] if between else [])] if needs_weights else []
+    return for_demo + ([(task.domain, "domain")] if task.domain and not cfg.load_ckpt_from else [])
+
+
 def parse_stages(argv: Sequence[str] | None = None) -> list[Config]:
     """The configs of the stages to run, the task itself last. Each stage starts from the one before."""
     about = f"{__doc__}\nTasks: {', '.join(TASKS)}"
-    flags = common.parse_flags(Config, PRESETS, OLD_FLAGS, argv, about, read_config=lambda _: {})
-    is_chain = files.is_dir(files.join(flags.get("out_dir") or "/dev/null", "finetune"))
-    home = files.join(flags["out_dir"], "finetune") if is_chain else flags.get("out_dir")
-    name = flags.get("task") or common.stored_config(home).get("task")
-    if not name and flags.get("mode", "train") != "train":
-        name = common.stored_config(flags.get("init")).get("task")
-    in_file = read_flags(flags.get("config", ""), "config")
-    name = name or in_file.get("task", Config.task)
-    name = "coco_capt_domain" if name.startswith("coco_capt_domain") else name
-    if name not in TASKS:
-        raise UserError(f"--task cannot be {name!r}; choose from {', '.join(TASKS)}")
-    task, preset = TASKS[name], flags.get("preset") or in_file.get("preset", "")
-    shared = {key: value for key, value in in_file.items() if key in (*PER_START, *common.PER_START, "preset")}
-    flags = {**shared, **flags}
-    flags.update({"init": flags["load_ckpt_from"]} if flags.get("load_ckpt_from") else {})
-    flags.update({"mode": "eval"} if task.after and flags.get("mode", "train") == "train" else {})
-    top = flags.get("out_dir") or f"runs/xvlm-{name}-{preset or 'custom'}"
+    flags = common.parse_flags(Config, PRESETS, OLD_FLAGS, argv, about, read_config=lambda _: {})  # it is for one stage
+    in_file = read_flags(flags, "config")
+    flags = {**{key: in_file[key] for key in (*PER_START, *common.PER_START, "preset") if key in in_file}, **flags}
+    with blame("init"):
+        flags["init"] = last_stage_in(flags.get("load_ckpt_from") or flags.get("init", ""))
+    name = task_named(flags, in_file)
+    task, top = TASKS[name], flags.get("out_dir") or f"runs/xvlm-{name}-{flags.get('preset') or 'custom'}"
+    if task.after and flags.get("mode", "train") == "train":
+        flags["mode"] = "eval"
     if task.domain:
-        flags["out_dir"] = files.join(top, "finetune")
-    last = stage_config(
-        name, flags, read_flags(flags.get("config_finetune", ""), "config_finetune") if task.domain else in_file
-    )
+        last = stage_config(name, {**flags, "out_dir": f"{top}/finetune"}, read_flags(flags, "config_finetune"))
+    else:
+        last = stage_config(name, flags, in_file)
 
-    earlier = []  # (task, sub-folder)
-    if not checkpoints.committed(last.out_dir):
-        trains = last.mode == "train" or task.after and last.preset == "demo" and not last.init
-        earlier = [(task.domain, "domain")] if trains and task.domain and not last.load_ckpt_from else []
-        if trains and last.preset == "demo" and not last.init and name != Config.task:
-            before = task.after or task.demo_start
-            earlier = [(Config.task, "pretrain"), *([(before, before)] if before else []), *earlier]
-    stages, start = [], last.init
-    for stage, folder in earlier:
-        own = {key: value for key, value in flags.items() if key not in ("bs", *FILE_FLAGS, "mode")}
-        own.update({"steps": own["domain_steps"]} if own.get("domain_steps") else {})
-        if folder == "domain" and (own.get("domain_file") or flags.get("train_file_regions")):
-            own[TASKS[stage].model.STREAMS[0][0]] = own.get("domain_file") or flags["train_file_regions"]
-        own.update(out_dir=files.join(top, folder), init=start)
+    stages: list[Config] = []
+    for stage, folder in earlier_stages(last):
+        own = {key: value for key, value in flags.items() if key not in ("bs", "mode", *FILE_FLAGS)}
+        own.update(out_dir=files.join(top, folder), init=stages[-1].out_dir if stages else last.init)
+        if last.domain_steps:
+            own["steps"] = last.domain_steps
+        if folder == "domain" and (last.domain_file or last.train_file_regions):
+            own[TASKS[stage].model.STREAMS[0][0]] = last.domain_file or last.train_file_regions
         stages.append(stage_config(stage, own, in_file if folder == "domain" else {}))
-        start = stages[-1].out_dir
-    if stages:  # the later stages have the first one's towers
-        inherited = {key: getattr(stages[0], key) for key in [*TOWER_FLAGS, "embed_dim"]}
-        last = dataclasses.replace(
-            last, init=start, **{k: v for k, v in inherited.items() if getattr(last, k) == getattr(Config, k)}
-        )
+    if stages:
+        last.init = stages[-1].out_dir
+        for flag in MODEL_FLAGS:  # where it names no towers of its own, it has those of the first stage
+            if getattr(last, flag) == getattr(Config, flag):
+                setattr(last, flag, getattr(stages[0], flag))
     return [*stages, last]
 
 
@@ -345,7 +354,9 @@ def parse_config(argv: Sequence[str] | None = None) -> Config:
     return parse_stages(argv)[-1]
 
 
-def read_flags(url: str, flag: str) -> dict[str, Any]:
+def read_flags(flags: dict[str, Any], flag: str) -> dict[str, Any]:
+    """Those in the YAML file that a flag names."""
+    url = flags.get(flag, "")
     with blame(flag):
         return common.typed_flags(Config, OLD_FLAGS, xvlm_yaml.read(url), url) if url else {}
 
@@ -354,7 +365,7 @@ def stage_config(name: str, flags: dict[str, Any], in_file: dict[str, Any]) -> C
     task, standard_file = TASKS[name], f"configs/{TASKS[name].yaml}.yaml"
     if not in_file and not flags.get("preset") and flags.get("task") and files.exists(standard_file):
         common.say(f"reading {standard_file}")
-        in_file = read_flags(standard_file, "config")
+        in_file = read_flags({"config": standard_file}, "config")
     given = {**in_file, **flags}
     if (size := given.pop("bs", 0)) > 0:
         given.setdefault("global_batch", size)
@@ -371,8 +382,8 @@ def stage_config(name: str, flags: dict[str, Any], in_file: dict[str, Any]) -> C
     stored = common.stored_config(given.get("out_dir")) or common.stored_config(given.get("init"))
     if stored and stored.get("task") != name:  # of another task's settings only the model holds, as in training
         given["mode"] = "train"
-    inputs, model = ["task", "domain_file", *FILE_FLAGS], [*TOWER_FLAGS, "embed_dim"]
-    cfg = common.resolve_config(Config, presets, given, f"xvlm-{name}", inputs, model, PER_START, beneath)
+    inputs = ["task", "domain_file", *FILE_FLAGS]
+    cfg = common.resolve_config(Config, presets, given, f"xvlm-{name}", inputs, MODEL_FLAGS, PER_START, beneath)
     cfg.task, cfg.mode = name, mode
     check_config(cfg)
     return cfg
@@ -408,9 +419,8 @@ class Sight(NamedTuple):
 
     @classmethod
     def of(cls, tokens: Tensor) -> Sight:
-        return cls(
-            tokens.flatten(0, 1), torch.arange(tokens.shape[:2].numel(), device=tokens.device).view(len(tokens), -1)
-        )
+        table = tokens.flatten(0, 1)
+        return cls(table, torch.arange(len(table), device=table.device).view(len(tokens), -1))
 
     def pick(self, views: Any) -> Sight:
         views = beside(views, self.table)
@@ -463,9 +473,8 @@ class ViT(nn.Module):
         super().__init__()
         self.width, self.patch, is_clip = spec["width"], spec["patch"], spec["kind"] == "clip"
         self.shared_depth = spec["depth"] - min(spec["depth"], max(1, spec["local_depth"]))
-        self.patch_embed: Any = nn.ModuleDict(
-            {"proj": nn.Conv2d(3, self.width, self.patch, self.patch, bias=not is_clip)}
-        )
+        projection = nn.Conv2d(3, self.width, self.patch, self.patch, bias=not is_clip)
+        self.patch_embed: Any = nn.ModuleDict({"proj": projection})
         self.cls_token = nn.Parameter(0.02 * torch.randn(1, 1, self.width))
         self.pos_embed = nn.Parameter(0.5 * torch.randn(1, 1 + (size // self.patch) ** 2, self.width))
         self.norm_pre = nn.LayerNorm(self.width, spec["eps"]) if is_clip else nn.Identity()
@@ -527,20 +536,12 @@ class Attention(nn.Module):
         width, self.heads = spec["hidden_size"], spec["num_attention_heads"]
         self.query, self.out = nn.Linear(width, width), nn.Linear(width, width)
         self.norm = nn.LayerNorm(width, spec["layer_norm_eps"])
-        self.dropout, self.attention_dropout = (
-            nn.Dropout(spec["hidden_dropout_prob"]),
-            spec["attention_probs_dropout_prob"],
-        )
+        self.dropout = nn.Dropout(spec["hidden_dropout_prob"])
+        self.attention_dropout = spec["attention_probs_dropout_prob"]
 
     def forward(self, x: Tensor, runs: Runs, kv: Tensor, visible: Tensor | None, **options: Any) -> Tensor:
-        y = attend(
-            runs.pad(self.query(x)),
-            kv,
-            self.heads,
-            visible,
-            dropout_p=self.attention_dropout * self.training,
-            **options,
-        )
+        dropout = self.attention_dropout * self.training
+        y = attend(runs.pad(self.query(x)), kv, self.heads, visible, dropout_p=dropout, **options)
         return self.norm(x + self.dropout(self.out(runs.unpad(y))))
 
 
@@ -551,10 +552,8 @@ class TextLayer(nn.Module):
         self.own, self.own_kv = Attention(spec), nn.Linear(width, 2 * width)
         self.cross = Attention(spec) if sees else None
         self.up, self.down = nn.Linear(width, hidden), nn.Linear(hidden, width)
-        self.dropout, self.last_norm = (
-            nn.Dropout(spec["hidden_dropout_prob"]),
-            nn.LayerNorm(width, spec["layer_norm_eps"]),
-        )
+        self.dropout = nn.Dropout(spec["hidden_dropout_prob"])
+        self.last_norm = nn.LayerNorm(width, spec["layer_norm_eps"])
 
     def forward(
         self, x: Tensor, where: Where, seen: tuple[Tensor, Any] | None, past: Tensor | None, gate: Tensor | None = None
@@ -603,14 +602,17 @@ class Bert(nn.Module):
         self.kinds = nn.Embedding(spec["type_vocab_size"], width)
         self.embedding_norm = nn.LayerNorm(width, spec["layer_norm_eps"])
         self.dropout = nn.Dropout(spec["hidden_dropout_prob"])
-        self.layers = nn.ModuleList(
-            TextLayer(spec, i >= self.first_fusion) for i in range(self.first_fusion + images * fusion)
-        )
+        depth = self.first_fusion + images * fusion
+        self.layers = nn.ModuleList(TextLayer(spec, sees=i >= self.first_fusion) for i in range(depth))
         self.cross_kv = nn.ModuleList(nn.Linear(seen_width, 2 * width) for _ in range(fusion))
         self.head = LanguageHead(spec) if head else None
         for name, p in self.named_parameters():
             if "norm" not in name:
                 nn.init.normal_(p, std=spec["initializer_range"] * name.endswith("weight"))
+
+    def freeze_text_layers(self) -> None:
+        for module in (self.words, self.positions, self.kinds, self.embedding_norm, self.layers[: self.first_fusion]):
+            module.requires_grad_(False)
 
     def embed(self, ids: Ragged, start: int = 0) -> Ragged:
         positions = beside(ids.places() + start + self.offset, ids.values)
@@ -642,9 +644,9 @@ class Bert(nn.Module):
         """The fusion layers, with a view for each row. The last one computes only what is `read`."""
         x, where = states.values, self.where(states, sharing)
         for layer, seen in zip(self.layers[self.first_fusion :], self.look(*sights)):
-            x, _ = layer(
-                x, self.where(states, sharing, read) if read and layer is self.layers[-1] else where, seen, None
-            )
+            if read and layer is self.layers[-1]:
+                where = self.where(states, sharing, read)
+            x, _ = layer(x, where, seen, None)
         return x
 
     def summarise(self, states: Ragged, *sights: Sight, sharing: Any = None) -> Tensor:
@@ -724,9 +726,7 @@ def draw(chances: np.ndarray, uniform: np.ndarray) -> np.ndarray:
 class XVLM(nn.Module):
     """The vision tower, and what every task offers. A task adds its text layers and heads, and overrides these."""
 
-    STREAMS = [
-        ("train_file", "pair")
-    ]  # each flag of training data, and the method of Reader for it and held-out entries
+    STREAMS = [("train_file", "pair")]  # each flag of training data, and the method of Reader for its records
     FIELDS = ["image", "caption"]  # that an annotation file's entries need; held-out ones not the last
     IN_LINES = False  # the training data is line files, not annotation files
     TERMS: dict[str, str] = {}  # each loss, and what it is a mean over
@@ -852,10 +852,8 @@ class Retrieval(XVLM):
             others, idx = bank[:, :-1].unflatten(1, (2, -1)), bank[:, -1]
             features = torch.cat([others[: batch.first], live, others[batch.first + rows :]])
         with torch.autocast(features.device.type, enabled=False):
-            logits, matches = (
-                features[:, 0] @ features[:, 1].T / self.temp,
-                F.normalize((idx[:, None] == idx).float(), 1),
-            )
+            logits = features[:, 0] @ features[:, 1].T / self.temp
+            matches = F.normalize((idx[:, None] == idx).float(), 1)
             return rows * (F.cross_entropy(logits, matches) + F.cross_entropy(logits.T, matches)) / 2
 
     @torch.no_grad()
@@ -863,10 +861,8 @@ class Retrieval(XVLM):
         """(B, B) twice: the chances of each view as a text's negative, and of each text as a view's."""
         logits = (features[:, None, 0] * features[None, :, 1]).sum(-1).div(self.temp).cpu()  # waits for the device
         apart = torch.from_numpy(batch.group[:, None] != batch.group)
-        chances = (
-            side.nan_to_num().masked_fill(apart, -math.inf).softmax(1).numpy() + 1e-5 for side in (logits.T, logits)
-        )
-        of_views, of_texts = (side * batch.rivals for side in chances)
+        sides = (side.nan_to_num().masked_fill(apart, -math.inf) for side in (logits.T, logits))
+        of_views, of_texts = ((side.softmax(1).numpy() + 1e-5) * batch.rivals for side in sides)
         return of_views, of_texts
 
     def matching_pairs(self, batch: Batch, features: Tensor) -> tuple[np.ndarray, np.ndarray]:
@@ -905,25 +901,13 @@ class Retrieval(XVLM):
         chunks = [np.arange(i, min(count, i + size)) for i in range(0, count, size)]
         encoded = (self.text.encode(common.to_device(ids.pick(rows), device)) for rows in chunks)
         pieces = [(s.values.cpu(), F.normalize(self.text_proj(s.heads()).float()).cpu()) for s in encoded]
-        states, text_features = (
-            Ragged(torch.cat([p[0] for p in pieces]), ids.lengths),
-            torch.cat([p[1] for p in pieces]),
-        )
-        with torch.autocast("cpu", enabled=False):
-            texts_of, images_of = (
-                torch.cat(
-                    [
-                        (chunk @ known.T).topk(min(len(known), max(k, self.SHORTLIST))).indices
-                        for chunk in asked.split(1024)
-                    ]
-                ).numpy()
-                for asked, known in [(features, text_features), (text_features, features)]
-            )
-        wanted = (
-            np.arange(len(features))[:, None] * count + texts_of[:, :k],
-            images_of[:, :k] * count + np.arange(count)[:, None],
-        )
-        pairs, found = np.union1d(*wanted), []  # image * count + text, sorted
+        states = Ragged(torch.cat([p[0] for p in pieces]), ids.lengths)
+        text_features = torch.cat([p[1] for p in pieces])
+        texts_of = nearest(features, text_features, max(k, self.SHORTLIST))
+        images_of = nearest(text_features, features, max(k, self.SHORTLIST))
+        for_images = np.arange(len(features))[:, None] * count + texts_of[:, :k]
+        for_texts = images_of[:, :k] * count + np.arange(count)[:, None]
+        pairs, found = np.union1d(for_images, for_texts), []  # image * count + text, sorted
         for first, tokens in common.track(mine, "re-ranking"):
             low, high = pairs.searchsorted([first * count, (first + len(tokens)) * count])
             for start in range(low, high, size):
@@ -933,9 +917,7 @@ class Retrieval(XVLM):
                 x = self.text.summarise(chunk[0], Sight.of(chunk[1]), sharing=sharing)
                 found.append((start, self.itm_head(x)[:, 1].float().cpu().numpy()))
         logits = np.concatenate([values for _, values in sorted(common.gather(found), key=lambda item: item[0])])
-        return [
-            (candidates, logits[pairs.searchsorted(keys)]) for candidates, keys in zip((texts_of, images_of), wanted)
-        ]
+        return [(texts_of, logits[pairs.searchsorted(for_images)]), (images_of, logits[pairs.searchsorted(for_texts)])]
 
     def label(self, entry: Entry, number: int) -> Any:
         """Images and texts match if their entries have the same one."""
@@ -944,28 +926,25 @@ class Retrieval(XVLM):
     def conclude(
         self, split: Split, mine: list[tuple[list[int], Sequence[Any]]]
     ) -> tuple[dict[str, float], dict[int, Any]]:
-        vectors = dict(
-            sorted(common.gather([(n, value[0]) for numbers, values in mine for n, value in zip(numbers, values)]))
-        )
+        own = [(number, vector) for numbers, values in mine for number, (vector, _) in zip(numbers, values)]
+        vectors = dict(sorted(common.gather(own)))
         place = {number: i for i, number in enumerate(vectors)}
-        captions = [
-            (n, caption) for n in vectors for caption in split.entries[n]["caption"] if self.reader.has_words(caption)
-        ]
+        captions = [(n, text) for n in vectors for text in split.entries[n]["caption"] if self.reader.has_words(text)]
         batches = [(place[numbers[0]], torch.stack([tokens for _, tokens in values])) for numbers, values in mine]
         ids = Ragged.of([self.reader.row(caption).ids for _, caption in captions])
         lists = self.rerank(torch.from_numpy(np.stack(list(vectors.values()))), batches, ids)
-        nearest = [candidates for candidates, _ in lists]
-        best = [np.c_[np.take_along_axis(c, (-s).argsort(1, "stable"), 1), c[:, s.shape[1] :]] for c, s in lists]
-        labels = [
-            np.array([self.label(split.entries[n], n) for n in numbers])
-            for numbers in (vectors, [n for n, _ in captions])
-        ]
-        shuffled = [labels[0][subset(len(vectors), 0)], labels[1]]
-        return {
-            **scores.recalls(*best, *labels),
-            "r_mean_itc": scores.recalls(*nearest, *labels)["r_mean"],
-            "r_mean_chance": scores.recalls(*best, *shuffled)["r_mean"],
-        }, {number: [captions[i][1] for i in best[0][place[number], :3]] for number in vectors}
+
+        before, after = [candidates for candidates, _ in lists], []
+        for candidates, logits in lists:  # those that were not re-ranked stay behind, in their order
+            ranked = np.take_along_axis(candidates, (-logits).argsort(1, "stable"), 1)
+            after.append(np.c_[ranked, candidates[:, logits.shape[1] :]])
+        image_labels = np.array([self.label(split.entries[n], n) for n in vectors])
+        text_labels = image_labels[[place[n] for n, _ in captions]]
+        results = scores.recalls(after[0], after[1], image_labels, text_labels)
+        results["r_mean_itc"] = scores.recalls(before[0], before[1], image_labels, text_labels)["r_mean"]
+        shuffled = image_labels[subset(len(vectors), 0)]
+        results["r_mean_chance"] = scores.recalls(after[0], after[1], shuffled, text_labels)["r_mean"]
+        return results, {number: [captions[i][1] for i in after[0][place[number], :3]] for number in vectors}
 
     @classmethod
     def entries_for(cls, urls: list[str], sentences: list[str]) -> list[Entry]:
@@ -975,6 +954,11 @@ class Retrieval(XVLM):
 
     def show(self, entry: Entry, prediction: Any, image: Image.Image) -> tuple[Image.Image, str]:
         return image, " ".join(f"{rank}. {caption}" for rank, caption in enumerate(dict.fromkeys(prediction), 1))
+
+
+@torch.autocast("cpu", enabled=False)
+def nearest(asked: Tensor, known: Tensor, count: int) -> np.ndarray:
+    return torch.cat([(chunk @ known.T).topk(min(count, len(known))).indices for chunk in asked.split(1024)]).numpy()
 
 
 def bank_of(batches: Sequence[Batch], features: Sequence[Tensor]) -> Tensor:
@@ -988,9 +972,8 @@ def bank_of(batches: Sequence[Batch], features: Sequence[Tensor]) -> Tensor:
 def box_losses(head: nn.Module, x: Tensor, targets: Tensor) -> dict[str, Tensor]:
     """L1 and 1 - GIoU for centred boxes, summed. With no box at all, the head still gets a gradient, of zero."""
     predicted = head(x).float().sigmoid()
-    (low, high), (true_low, true_high) = (
-        (b[:, :2] - b[:, 2:] / 2, b[:, :2] + b[:, 2:] / 2) for b in (predicted, targets)
-    )
+    low, high = predicted[:, :2] - predicted[:, 2:] / 2, predicted[:, :2] + predicted[:, 2:] / 2
+    true_low, true_high = targets[:, :2] - targets[:, 2:] / 2, targets[:, :2] + targets[:, 2:] / 2
 
     def area(sides: Tensor) -> Tensor:
         return sides[:, 0] * sides[:, 1]
@@ -1053,16 +1036,12 @@ class GeoText(Retrieval):
         grid = self.cfg.image_res // self.vision.patch
         patches = sight.spread(sight.table)[:, 1:].mT.unflatten(2, (grid, grid)).float()  # (I, Dv, G, G)
         centres, halves = batch.boxes[:, :2] * grid, batch.boxes[:, 2:] * grid / 2
-        regions = torch.cat(
-            [beside(batch.image_of[batch.part_of], centres)[:, None], centres - halves, centres + halves], 1
-        )
-        pooled = roi_align(patches, regions, 12).reshape(
-            -1, 144, patches.shape[1]
-        )  # not transposed, as in the original
+        owners = beside(batch.image_of[batch.part_of], centres)[:, None]
+        regions = torch.cat([owners, centres - halves, centres + halves], 1)
+        pooled = roi_align(patches, regions, 12).reshape(-1, 144, patches.shape[1])  # not transposed, as in GeoText
         described = self.model_map.fc(pooled.mean(1))
-        return self.spatial_head(
-            0.75 * described[batch.relations[:, 0]] + 0.25 * described[batch.relations[:, 1]]
-        ).float()
+        one, other = described[batch.relations[:, 0]], described[batch.relations[:, 1]]
+        return self.spatial_head(0.75 * one + 0.25 * other).float()
 
     def losses(self, batch: Batch, sight: Sight, **options: Any) -> dict[str, Tensor]:
         if options.get("features_only"):
@@ -1107,9 +1086,8 @@ class Grounding(XVLM):
         return {name: float(np.mean(values)) for name, values in hits.items()}
 
     def write_results(self, folder: str, epoch: int | None, found: list[tuple[Entry, Any]]) -> None:
-        name = (
-            f"epoch{epoch}" if epoch is not None else "grounding_eval" if "itm" in self.TERMS else "grounding_bbox_eval"
-        )
+        name = "grounding_eval" if "itm" in self.TERMS else "grounding_bbox_eval"
+        name = name if epoch is None else f"epoch{epoch}"
         rows = [{"ref_id": entry.get("ref_id"), "pred": torch.from_numpy(value)} for entry, value in found]
         weights.write(files.join(folder, f"{name}_rank0.pth"), rows)
 
@@ -1123,9 +1101,8 @@ class WeakGrounding(Grounding, Retrieval):
     def __init__(self, cfg: Config, parts: Parts) -> None:
         super().__init__(cfg, parts)
         self.fusion = range(self.text.first_fusion, len(self.text.layers))
-        self.block = (
-            self.fusion[min(len(self.fusion) // 2, len(self.fusion) - 2)] if cfg.block_num is None else cfg.block_num
-        )
+        middle = self.fusion[min(len(self.fusion) // 2, len(self.fusion) - 2)]  # the last one reads only at [CLS]
+        self.block = middle if cfg.block_num is None else cfg.block_num
         if self.block not in self.fusion:
             raise UserError(f"--block_num must name a fusion layer, from {self.fusion[0]} to {self.fusion[-1]}")
 
@@ -1159,9 +1136,8 @@ class WeakGrounding(Grounding, Retrieval):
 
     def show(self, entry: Entry, prediction: Any, image: Image.Image) -> tuple[Image.Image, str]:
         chosen = [self.box(entry, prediction, *image.size)] if entry.get("dets") else []
-        return pictures.with_boxes(pictures.with_heat(image, boxes.enlarge(prediction, *image.size)), chosen), entry[
-            "text"
-        ]
+        lit = pictures.with_heat(image, boxes.enlarge(prediction, *image.size))
+        return pictures.with_boxes(lit, chosen), entry["text"]
 
 
 class BlockSearch(WeakGrounding):
@@ -1174,9 +1150,8 @@ class BlockSearch(WeakGrounding):
         self, split: Split, mine: list[tuple[list[int], Sequence[Any]]]
     ) -> tuple[dict[str, float], dict[int, Any]]:
         def of(block: int) -> tuple[dict[str, float], dict[int, Any]]:
-            return XVLM.conclude(
-                self, split, [(n, [heat[self.fusion.index(block)] for heat in heats]) for n, heats in mine]
-            )
+            layer = self.fusion.index(block)
+            return XVLM.conclude(self, split, [(numbers, [heat[layer] for heat in heats]) for numbers, heats in mine])
 
         if split.name != "val":
             return of(self.block)
@@ -1254,11 +1229,8 @@ class VQA(XVLM):
     def losses(self, batch: Batch, sight: Sight, **options: Any) -> dict[str, Tensor]:
         asked, sharing = np.unique(batch.part_of, return_counts=True)
         question = self.question(batch, sight).pick(asked)
-        return {
-            "vqa": (
-                self.decoder.surprise(batch.parts, batch.parts.lengths - 1, question, sharing) * batch.weights
-            ).sum()
-        }
+        surprise = self.decoder.surprise(batch.parts, batch.parts.lengths - 1, question, sharing)
+        return {"vqa": (surprise * batch.weights).sum()}
 
     def rank(self, batch: Batch, sight: Sight, candidates: Ragged) -> tuple[Tensor, Tensor]:
         """(B, k) twice: the answers with the likeliest first tokens, best first, and their log-probabilities."""
@@ -1276,22 +1248,19 @@ class VQA(XVLM):
 
     def score(self, entries: list[Entry], predictions: list[Any]) -> dict[str, float]:
         """The official accuracy for a list of human answers; exact match for a single one."""
-        truths = [entry["answer"] for entry in entries if entry.get("answer")]
+        truths = [as_list(entry["answer"]) for entry in entries if entry.get("answer")]
         if len(truths) < len(entries):
             return {}
         hits = [
-            scores.vqa_accuracy(guess, truth, official=True)
-            if len(as_list(truth)) > 1
-            else guess.strip() == as_list(truth)[0].strip()
+            scores.vqa_accuracy(guess, truth, official=True) if len(truth) > 1 else guess.strip() == truth[0].strip()
             for guess, truth in zip(predictions, truths)
         ]
         return {"acc": float(np.mean(hits))}
 
     def write_results(self, folder: str, epoch: int | None, found: list[tuple[Entry, Any]]) -> None:
         rows = [{"question_id": entry.get("question_id"), "answer": answer} for entry, answer in found]
-        texts.write_json(
-            files.join(folder, "vqa_eval.json" if epoch is None else f"vqa_result_epoch{epoch}.json"), rows
-        )
+        name = "vqa_eval.json" if epoch is None else f"vqa_result_epoch{epoch}.json"
+        texts.write_json(files.join(folder, name), rows)
 
     def show(self, entry: Entry, prediction: Any, image: Image.Image) -> tuple[Image.Image, str]:
         return image, f"{entry['question']} {prediction}"
@@ -1392,11 +1361,8 @@ class Captioning(XVLM):
 
     def losses(self, batch: Batch, sight: Sight, **options: Any) -> dict[str, Tensor]:
         rows, smoothing = batch.targets.nonzero()[0], self.cfg.label_smoothing * self.training
-        return {
-            "caption": self.decoder.surprise(
-                batch.text.pick(rows), batch.targets[rows], sight.pick(rows), None, smoothing
-            ).sum()
-        }
+        ids, targets = batch.text.pick(rows), batch.targets[rows]
+        return {"caption": self.decoder.surprise(ids, targets, sight.pick(rows), smoothing=smoothing).sum()}
 
     def beam_search(self, sight: Sight) -> list[list[int]]:
         """transformers 4.12's: a hypothesis scores its summed log-probability over its length, the prompt included."""
@@ -1413,9 +1379,8 @@ class Captioning(XVLM):
             so_far = decoder.ids.tolist()
             for i, candidates in enumerate(zip(top.tolist(), rows.tolist(), tokens.tolist())):
                 if not done[i]:
-                    ending = [
-                        (s / length, so_far[row]) for s, row, token in list(zip(*candidates))[:beams] if token == sep
-                    ]
+                    leading = list(zip(*candidates))[:beams]
+                    ending = [(total / length, so_far[row]) for total, row, token in leading if token == sep]
                     closed[i] = sorted(closed[i] + ending, reverse=True)[:beams]
                     done[i] = len(closed[i]) == beams and closed[i][-1][0] >= candidates[0][0] / length
             if all(done):
@@ -1458,11 +1423,11 @@ class SelfCritical(Captioning):
         if training is None or isinstance(training.items, Lines):
             return
         training.noise = self.cfg.sc_train_sample_n * self.cfg.max_length
-        if self.cfg.cider_cached_tokens:
+        if self.cfg.cider_cached_tokens == "corpus":
+            self.reward = Reward()
+        elif self.cfg.cider_cached_tokens:
             with blame("cider_cached_tokens"):
-                self.reward = (
-                    Reward() if self.cfg.cider_cached_tokens == "corpus" else Reward.read(self.cfg.cider_cached_tokens)
-                )
+                self.reward = Reward.read(self.cfg.cider_cached_tokens)
         else:
             references = {entry["idx"]: entry["references"] for entry in training.items}.values()
             self.reward = Reward.of([[clean_caption(caption) for caption in group] for group in references])
@@ -1634,8 +1599,7 @@ class Start(NamedTuple):
 def find_start(cfg: Config) -> Start:
     for flag in ("out_dir", "init"):
         path, resume = getattr(cfg, flag), flag == "out_dir" and cfg.mode == "train"
-        runs = [path] if flag == "out_dir" else [files.join(path, "finetune"), path]
-        places = [place for run in runs for place in [files.join(run, "best")] * (cfg.best and not resume) + [run]]
+        places = [files.join(path, "best"), path] if cfg.best and not resume else [path]
         with blame("load_ckpt_from" if flag == "init" and cfg.load_ckpt_from else flag):
             ours = next(filter(None, map(common.find_checkpoint, places)), None) if path else None
             if ours:
@@ -1652,10 +1616,8 @@ def find_parts(cfg: Config, start: Start) -> Parts:
     """The towers' sizes and the tokenizer. A checkpoint of ours brings the sizes, unless other towers are named."""
     from transformers import AutoTokenizer
 
-    name, kind = (
-        towers.text_encoder(cfg.text_encoder, cfg.use_roberta),
-        "clip" if cfg.use_clip_vit else "swin" if cfg.use_swin else "deit",
-    )
+    name = towers.text_encoder(cfg.text_encoder, cfg.use_roberta)
+    kind = "clip" if cfg.use_clip_vit else "swin" if cfg.use_swin else "deit"
     if start.meta and all(start.meta["config"].get(flag) == getattr(cfg, flag) for flag in TOWER_FLAGS):
         vision, text = (dict(start.meta["identity"][key]) for key in ("vision_config", "text_config"))
     else:
@@ -1676,9 +1638,7 @@ def find_parts(cfg: Config, start: Start) -> Parts:
     if text["roberta"] and issubclass(TASKS[cfg.task].model, (VQA, Captioning)):
         raise UserError(f"--task {cfg.task} needs a BERT as its --text_encoder, as in the original")
     if cfg.image_res % patch_of(vision):
-        raise UserError(
-            f"--image_res {cfg.image_res} is not a multiple of the tower's {patch_of(vision)} pixels a token"
-        )
+        raise UserError(f"--image_res {cfg.image_res} is not a multiple of the tower's patch size, {patch_of(vision)}")
     return Parts(vision, text, vocabulary)
 
 
@@ -1688,9 +1648,8 @@ def patch_of(vision: towers.Spec) -> int:
 
 def tower_weights(cfg: Config, parts: Parts) -> xvlm.State:
     with blame("vision_encoder"):
-        name = cfg.vision_encoder or towers.standard_weights(
-            parts.vision["kind"], towers.read_config(cfg.vision_config)
-        )
+        standard = towers.standard_weights(parts.vision["kind"], towers.read_config(cfg.vision_config))
+        name = cfg.vision_encoder or standard
         state = towers.vision_weights(name, parts.vision["kind"], cfg.offline)
     with blame("text_encoder"):
         text_name = towers.text_encoder(cfg.text_encoder, cfg.use_roberta)
@@ -1713,30 +1672,24 @@ def build_model(cfg: Config, start: Start, parts: Parts) -> XVLM:
             state = xvlm.from_original(weights.state_in(weights.read(start.path)))
     elif cfg.pretrained_towers:
         state = tower_weights(cfg, parts)
-    if state or start.path:
-        layout = xvlm.layout_of(state)
-        state, dropped = xvlm.adapt(state, own, parts.text["fusion_layer"])
-        may_be_new = [
-            prefix for prefix in model.NEW if cfg.mode == "train" and not any(n.startswith(prefix) for n in state)
-        ]
-        required = [name for name in own if not name.startswith(tuple(may_be_new))]
-        if not start.path:
-            required = [
-                n
-                for n in own
-                if n.startswith(("vision.", "text.", "decoder.")) and "cross" not in n and ".head." not in n
-            ]
-        elif not start.resume:
-            common.say(
-                f"weights: {start.path}, in the {layout} layout" + f"; not used: {', '.join(dropped)}" * bool(dropped)
-            )
-        common.load_weights(model, state, required, start.path or "the towers' weights", partial)
+    layout = xvlm.layout_of(state)
+    state, dropped = xvlm.adapt(state, own, parts.text["fusion_layer"])
+    if start.path:
+        new = [part for part in model.NEW if cfg.mode == "train" and not any(name.startswith(part) for name in state)]
+        if not start.resume:
+            unused = f"; not used: {', '.join(dropped)}" if dropped else ""
+            common.say(f"weights: {start.path}, in the {layout} layout{unused}")
+        common.load_weights(
+            model, state, [name for name in own if not name.startswith(tuple(new))], start.path, partial
+        )
+    elif cfg.pretrained_towers:
+        required = [name for name in own if re.match(r"(vision|text|decoder)\.(?!head|.*cross)", name)]
+        common.load_weights(model, state, required, "the towers' weights", partial)
+
     model.vision.requires_grad_(not cfg.freeze_vision)
-    for bert in (
-        module for module in model.modules() if isinstance(module, Bert) and module.first_fusion and cfg.freeze_text
-    ):
-        for module in (bert.words, bert.positions, bert.kinds, bert.embedding_norm, bert.layers[: bert.first_fusion]):
-            module.requires_grad_(False)
+    for module in model.modules() if cfg.freeze_text else []:
+        if isinstance(module, Bert) and module.first_fusion:
+            module.freeze_text_layers()
     keep_temperature_in_range(model)
     return model
 
@@ -1755,22 +1708,16 @@ def make_reader(cfg: Config, parts: Parts, training: bool, regions: bool = False
     positions = parts.text["max_position_embeddings"] - 2 * parts.text["roberta"]
     limits = (50, positions) if kind is VQA and not training else (cfg.max_words, min(cfg.max_tokens, positions))
     masking = Masking(cfg.mask_prob, cfg.max_masks, cfg.mask_whole_word, cfg.skipgram_prb, cfg.skipgram_size)
-    same = (
-        "crop_scale flip careful_hflip rand_augment prompt max_regions min_perc_in_image calc_image_bbox_loss".split()
-    )
-    options = {
-        "masking": masking if "mlm" in kind.TERMS else None,
-        "layout": layout,
-        **{n: getattr(cfg, n) for n in same},
-    }
+    same = """crop_scale flip careful_hflip rand_augment prompt max_regions min_perc_in_image
+        calc_image_bbox_loss""".split()
+    options = {name: getattr(cfg, name) for name in same}
+    options.update(masking=masking if "mlm" in kind.TERMS else None, layout=layout)
     return Reader(parts.vocabulary, cfg.image_res, patch_of(parts.vision), training, *limits, **options)
 
 
 def read_entries(cfg: Config, flag: str) -> list[Entry]:
-    kind, roots = (
-        TASKS[cfg.task].model,
-        {"": cfg.vqa_root or cfg.image_root, "vg": cfg.vg_root or cfg.image_root, "gqa": ""},
-    )
+    kind = TASKS[cfg.task].model
+    roots = {"": cfg.vqa_root or cfg.image_root, "vg": cfg.vg_root or cfg.image_root, "gqa": ""}
     with blame(flag):
         entries = taskfiles.read(getattr(cfg, flag), kind.FIELDS if flag == "train_file" else kind.FIELDS[:-1], roots)
         return kind.complete(entries, flag, cfg)
@@ -1781,9 +1728,8 @@ def open_training(cfg: Config, parts: Parts) -> list[Source]:
     kind, sources = TASKS[cfg.task].model, []
     for number, (flag, method) in enumerate(kind.STREAMS):
         if not getattr(cfg, flag) and not number:
-            first_stage = "; in a chained task --domain_file, or --load_ckpt_from to skip it" * cfg.task.endswith(
-                "_domain"
-            )
+            is_first_stage = any(cfg.task == task.domain for task in TASKS.values())
+            first_stage = "; in a chained task --domain_file, or --load_ckpt_from to skip it" if is_first_stage else ""
             raise UserError(f"nothing to train {cfg.task} on: give --{flag}{first_stage}")
         if getattr(cfg, flag) and (cfg.iter_perc or not number):
             with blame(flag):
@@ -1801,7 +1747,7 @@ def held_out(cfg: Config, parts: Parts, name: str, entries: list[Entry]) -> Spli
 
 def open_splits(cfg: Config, parts: Parts) -> dict[str, Split]:
     """Where there is no --val_file, test entries whose split is "val" serve."""
-    if cfg.task.endswith("_domain") and not TASKS[cfg.task].domain:
+    if any(cfg.task == task.domain for task in TASKS.values()):  # a first stage
         return {}
     found = {name: read_entries(cfg, f"{name}_file") for name in ("val", "test") if getattr(cfg, f"{name}_file")}
     if "val" not in found and "test" in found:
@@ -1929,6 +1875,8 @@ def export(cfg: Config) -> None:
 # ---------------------------------------------------------------------------------------------------------------------
 # The loop
 
+MAIN, REGION = 0, 1  # the streams
+
 
 class AdamW(torch.optim.AdamW):
     """transformers 4.12's rule, with epsilon before the bias correction and the decay last, in torch's kernel."""
@@ -1979,18 +1927,18 @@ class Plan:
 
         self.epoch = -(-(cfg.train_dataset_size or sources[0].order.total) // self.size)  # iterations
         self.steps = cfg.steps = cfg.steps or cfg.epochs * self.epoch
+        self.save_intervals = cfg.save_every, cfg.ckpt_frequent * self.epoch
         self.warmup = int(cfg.warmup_steps * (self.steps if cfg.warmup_steps < 1 else 1))
 
     def streams(self, step: int) -> list[int]:
         """In the order of their updates. All ranks toss the same coin."""
         has_regions = len(self.names) > 1 and generator(self.cfg.seed, groups.COIN, step).rand() < self.cfg.iter_perc
-        return [1, 0] if has_regions else [0]
+        return [REGION, MAIN] if has_regions else [MAIN]
 
     def taken(self, stream: int) -> int:
         return self.groups * self.group_records if self.names[stream] == "train_file_regions" else self.size
 
     def requests(self, first_step: int, positions: dict[str, int]) -> Iterator[Request]:
-        positions = dict(positions)
         for stream in (stream for step in range(first_step, self.steps) for stream in self.streams(step)):
             name, count = self.names[stream], self.taken(stream)
             edges = [positions.get(name, 0) + count * group // self.groups for group in range(self.groups + 1)]
@@ -2001,10 +1949,14 @@ class Plan:
                 yield Request(
                     stream, [range(edges[g], edges[g + 1]) for g in mine], rows, first, self.groups * rows or count
                 )
-            positions[name] = edges[-1]
+            positions = self.advance(positions, stream)
 
-    def is_due(self, step: int, every: int | None, epochs: int) -> bool:
-        return common.is_due(step, every, self.steps) or common.is_due(step, epochs * self.epoch, self.steps)
+    def advance(self, positions: dict[str, int], stream: int) -> dict[str, int]:
+        return {**positions, self.names[stream]: positions.get(self.names[stream], 0) + self.taken(stream)}
+
+    def evaluates(self, step: int) -> bool:
+        every = self.epoch if self.cfg.eval_every is None else self.cfg.eval_every
+        return common.is_due(step, every if step > self.cfg.start_eval * self.epoch else 0, self.steps)
 
     def old_names(self, row: dict[str, Any]) -> dict[str, Any]:
         """The keys of the original's log.txt."""
@@ -2037,19 +1989,21 @@ def accumulate_gradients(
     return terms
 
 
-def merge_rows(updates: list[dict[str, float]], model: XVLM) -> dict[str, float]:
+def merge_rows(main: dict[str, float], regions: dict[str, float], model: XVLM) -> dict[str, float]:
     """An iteration's row. In pre-training the box losses are those of the region update, and absent without one."""
-    if not isinstance(model, Pretraining):
-        return updates[-1]
-    box_terms = ("loss_bbox", "loss_giou")
-    row = {key: value for key, value in updates[-1].items() if key not in box_terms}
-    for key, value in updates[0].items() if len(updates) > 1 else []:
-        row.update(
-            {key if key in box_terms else f"{key}_regions": value}
-            if key.startswith("loss") and key != "loss_scale"
-            else {}
-        )
+    box_terms = ("loss_bbox", "loss_giou") if len(model.STREAMS) > 1 else ()
+    row = {key: value for key, value in main.items() if key not in box_terms}
+    for key, value in regions.items():
+        if key.startswith("loss") and key != "loss_scale":
+            row[key if key in box_terms else f"{key}_regions"] = value
     return row
+
+
+def run_identity(cfg: Config, parts: Parts, sources: list[Source]) -> dict[str, Any]:
+    """What a resumed run must share with its checkpoint."""
+    model = {"vision_config": parts.vision, "text_config": parts.text, "text_encoder": parts.vocabulary.fingerprint()}
+    data = {"train_file_regions": None, **{source.flag: source.fingerprint() for source in sources}}
+    return {**{name: getattr(cfg, name) for name in TRAINING_FLAGS}, **model, **data}
 
 
 def train(cfg: Config, device: torch.device, stop: common.StopRequest) -> bool:
@@ -2057,10 +2011,7 @@ def train(cfg: Config, device: torch.device, stop: common.StopRequest) -> bool:
     start = find_start(cfg)
     parts = find_parts(cfg, start)
     sources, splits = open_training(cfg, parts), open_splits(cfg, parts)
-    plan = Plan(cfg, sources)
-    identity = {name: getattr(cfg, name) for name in TRAINING_FLAGS}
-    identity.update(vision_config=parts.vision, text_config=parts.text, text_encoder=parts.vocabulary.fingerprint())
-    identity.update({"train_file_regions": None}, **{source.flag: source.fingerprint() for source in sources})
+    plan, identity = Plan(cfg, sources), run_identity(cfg, parts, sources)
     if start.resume and start.meta:
         common.require_same(start.path, start.meta, identity)
     model = build_model(cfg, start, parts)
@@ -2069,10 +2020,11 @@ def train(cfg: Config, device: torch.device, stop: common.StopRequest) -> bool:
     parallel = common.parallelize(model.train(), model.blocks(), cfg, device)
     optimizer = make_optimizer(model, cfg)
     progress = common.restore(start.path, start.meta, model, optimizer) if start.resume else common.Progress()
+    if progress.stopping:  # honoured, and for all stages there is one file
+        common.on_rank_0(lambda: files.remove(stop.file))
     trained = sum(p.numel() for p in model.parameters() if p.requires_grad)
-    common.say(
-        f"{cfg.task}: training {trained:,} parameters on {common.world_size()} x {device.type} in {cfg.precision}"
-    )
+    hardware = f"{common.world_size()} x {device.type}"
+    common.say(f"{cfg.task}: training {trained:,} parameters on {hardware} in {cfg.precision}")
     common.say(f"{plan.steps} iterations ({plan.epoch} an epoch) of {plan.size} rows; accumulation {plan.accumulation}")
 
     requests, validation = plan.requests(progress.step, progress.positions), None
@@ -2081,43 +2033,33 @@ def train(cfg: Config, device: torch.device, stop: common.StopRequest) -> bool:
         common.prefetch(groups.Training(sources), requests, cfg.workers, device) as loader,
     ):
         for step in range(progress.step, plan.steps):
-            lr, updates, tallies = cfg.lr * common.lr_factor(cfg.lr_scheduler, step, plan.warmup, plan.steps), [], []
+            lr = cfg.lr * common.lr_factor(cfg.lr_scheduler, step, plan.warmup, plan.steps)
+            options: Any = dict(lr=lr, clip=cfg.clip, precision=cfg.precision, stop=stop)
+            rows: dict[int, dict[str, float]] = {MAIN: {}, REGION: {}}
             with log.timing("step_time"):
                 for stream in plan.streams(step):
                     with log.timing("data_time"):
-                        micro_batches, new = zip(*[next(loader) for _ in range(plan.accumulation)])
+                        micro_batches, tallies = zip(*[next(loader) for _ in range(plan.accumulation)])
                     common.seed_step(cfg.seed, 2 * step + stream)
-                    terms = accumulate_gradients(
-                        parallel, model, micro_batches, cfg, progress.loss_scale(cfg.precision)
-                    )
-                    options: Any = dict(lr=lr, clip=cfg.clip, precision=cfg.precision, stop=stop, ends_step=stream == 0)
-                    updates.append(common.update(optimizer, progress, terms, new, **options))
+                    scale = progress.loss_scale(cfg.precision)
+                    terms = accumulate_gradients(parallel, model, micro_batches, cfg, scale)
+                    ends_step = stream == MAIN
+                    rows[stream] = common.update(optimizer, progress, terms, tallies, ends_step=ends_step, **options)
                     keep_temperature_in_range(model)
-                    progress.positions[plan.names[stream]] = progress.positions.get(plan.names[stream], 0) + plan.taken(
-                        stream
-                    )
-                    tallies += new
-            log.check_data(tallies, cfg.max_corrupt_rate)
+                    progress.positions = plan.advance(progress.positions, stream)
+                    log.check_data(tallies, cfg.max_corrupt_rate)
 
-            due = plan.is_due(progress.step, cfg.eval_every, cfg.eval_every is None)
-            due = due and "val" in splits and (step // plan.epoch >= cfg.start_eval or progress.step == plan.steps)
-            validation = run_split(model, splits["val"], cfg, device) if due else None
-            log.step(merge_rows(updates, model), validation[0] if validation else {})
-            score = (
-                next((validation[0][name] for name in model.BEST if name in validation[0]), None)
-                if validation
-                else None
-            )
+            evaluation_due = "val" in splits and plan.evaluates(progress.step)
+            validation = run_split(model, splits["val"], cfg, device) if evaluation_due else None
+            measured = validation[0] if validation else {}
+            log.step(merge_rows(rows[MAIN], rows[REGION], model), measured)
+            score = next((measured[name] for name in model.BEST if name in measured), None)
             if score is not None and (progress.best is None or score >= progress.best):
                 progress.best = score
                 common.save_checkpoint(cfg, model, model.state_dict(), None, progress, identity)
             elif score is not None:
                 validation = None  # not that of the weights which the run ends with
-            if (
-                progress.should_save(cfg.save_every, plan.steps)
-                or not progress.failures
-                and plan.is_due(progress.step, 0, cfg.ckpt_frequent)
-            ):
+            if any(progress.should_save(every, plan.steps) for every in plan.save_intervals):
                 log.flush()
                 folder = common.save_checkpoint(cfg, model, model.state_dict(), optimizer, progress, identity)
             if progress.stopping:
@@ -2126,9 +2068,8 @@ def train(cfg: Config, device: torch.device, stop: common.StopRequest) -> bool:
 
     epoch = (plan.steps - 1) // plan.epoch
     if splits and (validation or progress.best is None):
-        common.report(
-            cfg.out_dir, {"step": progress.step, **final_scores(model, splits, cfg, device, epoch, validation)}
-        )
+        results = final_scores(model, splits, cfg, device, epoch, validation)
+        common.report(cfg.out_dir, {"step": progress.step, **results})
     elif splits:  # the best weights may be earlier ones
         del model, parallel, optimizer
         evaluate(dataclasses.replace(cfg, mode="eval"), device, epoch)
@@ -2145,10 +2086,12 @@ def run_stages(stages: list[Config], top: str, device: torch.device, stop: commo
     cfg = stages[-1]
     if cfg.mode == "train" and top != cfg.out_dir:
         common.on_rank_0(lambda: files.remove(files.join(top, "DONE")))
+    for flag in ("train_file", "val_file", "test_file") if len(stages) > 1 else ():
+        if getattr(cfg, flag):  # a mistake in these is not to wait for the end of the first stage
+            read_entries(cfg, flag)
     for stage in stages[:-1]:
-        if not common.on_rank_0(functools.partial(files.exists, files.join(stage.out_dir, "DONE"))) and not train(
-            stage, device, stop
-        ):
+        is_done = common.on_rank_0(functools.partial(files.exists, files.join(stage.out_dir, "DONE")))
+        if not is_done and not train(stage, device, stop):
             return
     if cfg.mode == "train" and not train(cfg, device, stop):
         return

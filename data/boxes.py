@@ -7,8 +7,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import torch
-import torch.nn.functional as F
 
 Box = Any  # four numbers, in a list or an array
 
@@ -93,7 +91,10 @@ def relation(a: Box, b: Box) -> list[int]:
 
 
 def enlarge(heat: np.ndarray, width: int, height: int) -> np.ndarray:
-    return F.interpolate(torch.from_numpy(heat)[None, None], (height, width), mode="bicubic")[0, 0].numpy()
+    import torch
+
+    enlarged = torch.nn.functional.interpolate(torch.from_numpy(heat)[None, None], (height, width), mode="bicubic")
+    return enlarged[0, 0].numpy()
 
 
 def hottest(heat: np.ndarray, candidates: Sequence[Box], width: int, height: int) -> Box:

@@ -170,7 +170,7 @@ def detected_phrases(
     """From Grounding DINO's score for each box and word piece. A phrase is the adjacent pieces that score over 0.25."""
     phrases: dict[tuple[int, int], dict[str, Any]] = {}
     for row, (x, y, w, h) in sorted(zip(logits, centred.tolist()), key=lambda pair: -pair[0].max()):
-        pieces = [i for i in np.flatnonzero(row > 0.25) if i < len(offsets) and offsets[i][1] > offsets[i][0]]
+        pieces = [i for i in np.flatnonzero(row > 0.25).tolist() if i < len(offsets) and offsets[i][1] > offsets[i][0]]
         if row.max() > 0.35 and pieces and pieces[-1] - pieces[0] == len(pieces) - 1:
             span = offsets[pieces[0]][0], offsets[pieces[-1]][1]
             phrase = phrases.setdefault(span, {"span": span, "boxes": [], "scores": []})

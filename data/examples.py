@@ -210,12 +210,8 @@ class Reader:
         image, caption = self._image_and_caption(entry, rng)
         row, parts = self.row(caption), []
         for sentence, box in zip(entry.get("sentences") or [], entry.get("bboxes") or []):
-            if (
-                isinstance(sentence, str)
-                and clean_caption(sentence)
-                and boxes.is_box(box)
-                and min(box[0], *box[2:4]) > 0
-            ):
+            has_box = boxes.is_box(box) and min(box[0], *box[2:4]) > 0
+            if has_box and isinstance(sentence, str) and self.has_words(sentence):
                 parts.append(self.row(sentence))
                 parts[-1].box = box[:4]
         row.idx, row.parts = entry["idx"], parts

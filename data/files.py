@@ -69,11 +69,8 @@ def _retrying(url: str, action: Callable[[Any, str], T]) -> T:
         try:
             result = action(fs, path)
         except Exception as error:  # storage clients share no base class
-            if (
-                isinstance(error, LASTING)
-                or not scheme
-                and getattr(error, "errno", None) not in (errno.EIO, errno.ESTALE)
-            ):
+            may_pass = scheme or getattr(error, "errno", None) in (errno.EIO, errno.ESTALE)
+            if isinstance(error, LASTING) or not may_pass:
                 raise
             if not delays and not (scheme and time.monotonic() < start + patience):
                 raise OSError(getattr(error, "errno", None), first_line(error)) from None

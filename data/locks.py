@@ -44,13 +44,14 @@ def _machine() -> str:
 
 
 def _is_gone(owner: dict[str, Any]) -> bool:
+    if owner.get("machine") != _machine():
+        return False
+    with suppress(OSError):  # killed, and not yet reaped
+        return Path(f"/proc/{owner['pid']}/stat").read_text().rpartition(") ")[2].startswith("Z")
     try:
-        if owner.get("machine") == _machine():
-            os.kill(owner["pid"], 0)
-    except ProcessLookupError:
-        return True
-    except PermissionError:  # another user's
-        pass
+        os.kill(owner["pid"], 0)
+    except OSError as error:
+        return isinstance(error, ProcessLookupError)
     return False
 
 
@@ -71,10 +72,8 @@ def _wait_for_owner(url: str) -> None:
 def hold(folder: str) -> Iterator[None]:
     is_local, token = files.is_local(folder), uuid.uuid4().hex
     place = files.locate(folder)[1] if is_local else folder
-    url, made = (
-        files.join(place, "LOCK"),
-        [p for p in (Path(place), *Path(place).parents) if is_local and not p.exists()],
-    )
+    url = files.join(place, "LOCK")
+    made = [p for p in (Path(place), *Path(place).parents) if is_local and not p.exists()]
     owner = {"machine": _machine(), "pid": os.getpid(), "job": os.environ.get("SLURM_JOB_ID"), "token": token}
     released, beats = threading.Event(), itertools.count()
 

@@ -36,9 +36,8 @@ class Marks(Vocabulary):
 
     def parse_phrases(self, prompt: str, has_image: bool) -> list[int]:
         """A prompt, where <object> and <endofobject> enclose a phrase to be located; so do square brackets."""
-        pieces = (
-            re.split(r"( *)(?:<\|#object#\|>|\[)(.+?)(?:<\|#endofobject#\|>|\])", prompt) if has_image else [prompt]
-        )
+        phrase = r"( *)(?:<\|#object#\|>|\[)(.+?)(?:<\|#endofobject#\|>|\])"
+        pieces = re.split(phrase, prompt) if has_image else [prompt]
         ids = self.plain(pieces[0])
         for space, phrase, after in zip(pieces[1::3], pieces[2::3], pieces[3::3]):
             ids += [self.object, *self.plain(space + phrase), self.end, *self.plain(after)]
@@ -85,12 +84,8 @@ class Marked:
     earliest: list[int] = field(default_factory=list)  # the first place that each token may attend to
     images: list[tuple[int, Any]] = field(default_factory=list)  # (first slot, image)
     regions: list[tuple[int, int, np.ndarray]] = field(default_factory=list)  # (first slot, image's number, box)
-    queries: list[tuple[int, int, int, np.ndarray]] = field(
-        default_factory=list
-    )  # (place, image's number, kind, boxes)
-    relations: list[tuple[int, np.ndarray, np.ndarray, int]] = field(
-        default_factory=list
-    )  # (image's, two boxes, class)
+    queries: list[tuple[int, int, int, np.ndarray]] = field(default_factory=list)  # (place, image, kind, boxes)
+    relations: list[tuple[int, np.ndarray, np.ndarray, int]] = field(default_factory=list)  # (image, box, box, class)
     cut: bool = False
 
     def add(self, ids: Sequence[int], labelled: bool = False, earliest: int = 0) -> None:

@@ -70,6 +70,7 @@ def read_aro(url: str, finder: layouts.ImageFinder | None) -> list[Item]:
 def read_cola(url: str, finder: layouts.ImageFinder | None) -> list[Item]:
     """A list of [image, caption, image, caption]. A caption is `attributes noun # relation # attributes noun`."""
     content, items, finder = text.read_json(url), [], finder or layouts.ImageFinder.beside(url)
+    row: Any
     for number, row in enumerate(content if isinstance(content, list) else [None], 1):
         is_texts = isinstance(row, list) and len(row) == 4 and all(isinstance(cell, str) for cell in row)
         if not is_texts or any(len([part for part in cell.split("#") if part.strip()]) != 3 for cell in row[1::2]):

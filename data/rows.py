@@ -75,7 +75,8 @@ def lay_out(streams: Sequence[Sequence[Marked]], size: int, patches: int, region
         padded = np.zeros((len(asked), max((len(found) for *_, found in asked), default=1), 4), np.float32)
         for number, (*_, found) in enumerate(asked):
             padded[number, : len(found)] = found
-        queries.append(Queries(*(join([np.array([q[i]]) for q in asked]) for i in range(2)), torch.from_numpy(padded)))
+        places, image_of = (join([np.array([query[i]]) for query in asked]) for i in range(2))
+        queries.append(Queries(places, image_of, torch.from_numpy(padded)))
     bounds, counts = np.cumsum([0, *map(len, streams)]), list(map(len, targets))
     groups = [(a, b) for a, b in zip(bounds, bounds[1:]) if a < b] or [(0, 1)]
     stream_of = torch.from_numpy(np.arange(len(rows)).repeat(counts))

@@ -47,7 +47,7 @@ def _caption(scene: Scene, number: int) -> tuple[str, dict[str, Any]]:
 def _write_benchmarks(root: Path, scenes: list[Scene], pngs: list[bytes]) -> None:
     (root / "images").mkdir()
     names = [f"{number:05d}.png" for number in range(len(scenes))]
-    lines, aro, cola, questions, answers = [], [], [], [], []
+    lines, aro, cola, questions, answers = list[str](), [], [], [], []
     for number, (scene, png, name) in enumerate(zip(scenes, pngs, names)):
         (root / "images" / name).write_bytes(png)
         for thing in scene:

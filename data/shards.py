@@ -138,7 +138,7 @@ class Shard(NamedTuple):
             ranges = _scan(file)
         files.write_bytes(self.cached + ".index", b"".join(RANGE.pack(*r) for r in ranges))
 
-    def count(self) -> int:
+    def samples(self) -> int:
         return os.path.getsize(self.cached + ".index") // RANGE.size
 
     def source(self) -> str:
@@ -175,7 +175,7 @@ class Shards:
             work = spread(lambda shard: shard.build_index(), new)
             pause = 0.5 if sys.stderr.isatty() else 30  # seconds between two reports
             list(tqdm(work, "indexing shards", len(new), False, mininterval=pause, delay=pause, disable=not progress))
-        self.counts = [shard.count() for shard in self.shards]
+        self.counts = [shard.samples() for shard in self.shards]
 
     def _read_manifest(self, url: str) -> None:
         """Touches no shard. Each is looked at, and indexed, when it is first read."""
@@ -203,7 +203,7 @@ class Shards:
         if not stated.cached:
             found = self.find(stated.url)
             found.build_index()
-            if (found.size, found.count()) != (stated.size, self.counts[number]):
+            if (found.size, found.samples()) != (stated.size, self.counts[number]):
                 raise UserError(f"{stated.url} is not what the manifest says; write the manifest again")
             self.shards[number] = found
         return self.shards[number]

@@ -115,10 +115,10 @@ def add_boxes(entries: Sequence[Entry], refcoco_data: str) -> None:
 def add_detections(entries: Sequence[Entry], url: str) -> None:
     with blame("det_file"):
         detections = text.read_json(url) if url else {}
+        if not isinstance(detections, dict):
+            raise UserError(f"{url}: expected a JSON object with a list of boxes for each image id")
         for entry in entries:
-            entry["dets"] = (
-                detections.get(str(coco_id(entry)), entry.get("dets")) if isinstance(detections, dict) else None
-            )
+            entry["dets"] = detections.get(str(coco_id(entry)), entry.get("dets"))
             if not CHECKS["dets"](entry["dets"]):
                 raise UserError(f'no candidate boxes for {entry["image"]}, neither in this file nor as its "dets"')
 

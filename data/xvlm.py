@@ -180,6 +180,11 @@ def to_original(ours: Mapping[str, Tensor], roberta: bool) -> State:
 def adapt(state: Mapping[str, Tensor], own: Mapping[str, Tensor], first_fusion: int) -> tuple[State, list[str]]:
     """Another task's weights under the names of the model whose tensors are `own`, and the heads that it drops."""
     have, want, adapted = _modules(state), _modules(own), {}
+    widths = {
+        t.shape[-1]
+        for t in (state.get("text.cross_kv.0.weight"), own.get("decoder.cross_kv.0.weight"))
+        if t is not None
+    }
     for name, tensor in state.items():
         names, layer = [name], re.match(r"text\.layers\.(\d+)\.(.*)", name)
         number = int(layer[1]) - first_fusion if layer else -1
@@ -189,10 +194,7 @@ def adapt(state: Mapping[str, Tensor], own: Mapping[str, Tensor], first_fusion: 
                 names = [copy]
             elif layer:  # VQA: the decoder starts from the fusion layers
                 names += [f"decoder.layers.{number}.{layer[2]}"] if number >= 0 else []
-            elif (
-                "cross_kv" not in name
-                or state["text.cross_kv.0.weight"].shape == own["decoder.cross_kv.0.weight"].shape
-            ):
+            elif "cross_kv" not in name or len(widths) == 1:  # the image's projections fit the question's states
                 names.append(copy)
         elif layer and number >= 0 and _is_doubled(own) and not _is_doubled(state):
             names = [f"text.layers.{first_fusion + 2 * number + i}.{layer[2]}" for i in range(2)]

@@ -253,6 +253,11 @@ def _before_update(action):
     common.update = patched
 
 
+def touch(path, at, step, optimizer):
+    if step == at:
+        path.touch()
+
+
 def stop_at_update(at, step, optimizer):
     if step == at:
         os.kill(os.getpid(), signal.SIGTERM)

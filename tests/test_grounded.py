@@ -342,10 +342,8 @@ def test_the_originals_file_resumes_restarts_and_resets(unbroken, tmp_path):
     )
     assert column(tmp_path / "on", "step") == [7]
 
-    name, flags = (
-        "lm.gpt_neox.layers.0.attention.dense.weight",
-        f"{resume} --restart --reset_llm --lr_scheduler constant",
-    )
+    name = "lm.gpt_neox.layers.0.attention.dense.weight"
+    flags = f"{resume} --restart --reset_llm --lr_scheduler constant"
     demo(GROUNDED, tmp_path / "anew", f"{flags} --steps 1").succeeds()  # its only update has a rate of 0
     assert torch.equal(tensors(tmp_path / "anew")[name], build()[0].get_parameter(name))
     assert torch.equal(tensors(tmp_path / "anew")["projector.weight"], trained["projector.weight"])
@@ -411,12 +409,10 @@ def test_wrong_input(tmp_path, flags, words):
 @torch.no_grad()
 def test_the_free_loop_makes_the_moves(flags):
     model, _ = build(flags)
-    vocabulary, logits, read, image = (
-        model.vocabulary,
-        model.eval().logits,
-        [],
-        images.read(f"{WORLD}/images/00000.png"),
-    )
+    vocabulary = model.vocabulary
+    logits = model.eval().logits
+    read = []
+    image = images.read(f"{WORLD}/images/00000.png")
     wishes = [vocabulary.object, *vocabulary.plain("a"), vocabulary.end, *vocabulary.plain(" above"), vocabulary.object]
     wishes = iter([*wishes, *vocabulary.plain(" red"), vocabulary.end, vocabulary.eos])
 

@@ -101,10 +101,8 @@ def test_sequences_and_packing():
         assert (sample.ids, sample.labels) == (case["input_ids"], case["labels"]), case["name"]
         assert [pytest.approx(np.array(boxes), abs=1e-6) for boxes in case["boxes"]] == [q[3] for q in sample.queries]
     for case in about["packing"]:
-        writer, length = (
-            Writer(marks, Style(), about["num_patches"], case["max_length"] - 1),
-            sum(case["attention_mask"]),
-        )
+        writer = Writer(marks, Style(), about["num_patches"], case["max_length"] - 1)
+        length = sum(case["attention_mask"])
         row, kept = writer.pack([samples[i] for i in case["cases"]], is_text=False)
         assert (row.ids, row.labels, kept) == (case["input_ids"][:length], case["labels"][:length], case["images_kept"])
         assert [place for place, _ in row.images] == case["image_starts"]
@@ -198,11 +196,9 @@ def test_the_whole_step(loaded, packed):
 
 @torch.no_grad()
 def test_both_moves_and_the_score_of_a_phrase(loaded):
-    (model, _, pixels), case, (subject, verb, thing) = (
-        loaded,
-        golden("step", "infer."),
-        stated("model")["infer_phrases"],
-    )
+    (model, _, pixels) = loaded
+    case = golden("step", "infer.")
+    (subject, verb, thing) = stated("model")["infer_phrases"]
     size, marks, patches = model.vision.size, model.vocabulary, model.see(pixels[:1])
     model.eval().see = lambda _: patches  # the golden's pixels are not bytes
     reading = flamingo.Reading(model, Image.new("RGB", (1, 1)))

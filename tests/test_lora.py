@@ -140,11 +140,9 @@ def test_packed_loss_and_gradients_equal_transformers(tmp_path, objective):
 def test_head_loss_in_several_chunks(monkeypatch):
     monkeypatch.setattr(lora, "LOGITS_AT_ONCE", 8 * 50)
     torch.manual_seed(0)
-    h, weight, targets = (
-        torch.randn(19, 2, requires_grad=True),
-        torch.randn(50, 2, requires_grad=True),
-        torch.arange(19),
-    )
+    h = torch.randn(19, 2, requires_grad=True)
+    weight = torch.randn(50, 2, requires_grad=True)
+    targets = torch.arange(19)
     ours = lora.HeadLoss.apply(h, weight, targets, 0.2, True)
     plain = F.cross_entropy(h.double() @ weight.double().T, targets, reduction="sum", label_smoothing=0.2).float()
     torch.testing.assert_close(ours, plain)

@@ -111,12 +111,10 @@ def test_losses_and_gradients(golden, name):
 def test_training_runs(golden):
     for name, flags in golden.about["train_flags"].items():
         model, cfg = golden.load(**flags)
-        optimizer, progress, rows, logged = (
-            lora.make_optimizer(model, cfg),
-            common.Progress(),
-            golden.about["train_rows"],
-            [],
-        )
+        optimizer = lora.make_optimizer(model, cfg)
+        progress = common.Progress()
+        rows = golden.about["train_rows"]
+        logged = []
         for step in range(cfg.steps):
             chosen = [rows[(step * cfg.train_batch_size + i) % len(rows)] for i in range(cfg.train_batch_size)]
             terms = lora.accumulate_gradients(model, [golden.batch(chosen, cfg.obj)], cfg, 1.0)

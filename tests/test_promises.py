@@ -11,7 +11,7 @@ import time
 
 import pytest
 import torch
-from harness import assert_identical, before_update, column, demo, evaluation, rows, saved_steps, tensors
+from harness import assert_identical, before_update, column, demo, evaluation, rows, saved_steps, tensors, touch
 from kill import kill_often
 
 import common
@@ -51,11 +51,6 @@ def fill_disk(url, content):
 def signal_last_rank(number, at, step, optimizer):
     if step == at and common.rank() == common.world_size() - 1:
         os.killpg(0, number)  # the loader's workers get it too, as from a terminal or from Slurm
-
-
-def touch(path, at, step, optimizer):
-    if step == at:
-        path.touch()
 
 
 def poison_last_rank(steps, step, optimizer):

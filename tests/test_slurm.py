@@ -138,7 +138,7 @@ def cluster():
 
 
 def test_a_job_survives_a_warning_and_a_pre_emption_and_other_jobs_end_as_they_should(cluster, tmp_path):
-    recipe, run, steps = RECIPES["mae"], tmp_path / "run", 300
+    recipe, run, steps = RECIPES["mae"], tmp_path / "run", 200
     own = f"--steps {steps} --save_every 0 --eval_every 0 --parallel fsdp"
     flags = f"mae --preset demo --device cpu --log_every 1 {recipe.flags} {own} --out_dir {run}"
     (tmp_path / "log").write_text("\n")

@@ -20,8 +20,8 @@ from harness import (
     evaluation,
     fixture,
     rows,
-    stop_at_update,
     tensors,
+    touch,
 )
 from PIL import Image
 
@@ -141,13 +141,17 @@ def test_the_optimizer_follows_the_originals_rule():
 def test_a_chain_resumes_in_its_first_stage_and_can_skip_it(unbroken, tmp_path):
     flags = f"--task refcoco_bbox --init {unbroken(XVLM)} {SHORT}"
     whole, run = unbroken(XVLM, flags), tmp_path / "run"
-    demo(XVLM, run, flags, patch=before_update(stop_at_update, 3)).succeeds()
+    demo(XVLM, run, flags, patch=before_update(touch, run / "STOP", 3)).succeeds()
     assert (
         column(run / "domain", "step") == [1, 2, 3] and not (run / "finetune").exists() and not (run / "DONE").exists()
     )
     demo(XVLM, run, flags).succeeds()
     for stage in ("domain", "finetune"):
         assert_identical(run / stage, whole / stage)
+    Job(XVLM.module, "--mode", "eval", "--init", run, "--out_dir", tmp_path / "eval").succeeds()
+    assert evaluation(tmp_path / "eval") == evaluation(whole)
+    demo(XVLM, tmp_path / "early", f"{flags} --test_file /no/such.json").refuses("--test_file")
+    assert not (tmp_path / "early").exists()
     demo(XVLM, tmp_path / "skipped", f"--task refcoco_bbox {SHORT} --load_ckpt_from {whole}/domain").succeeds()
     assert not (tmp_path / "skipped" / "domain").exists()
     assert_identical(tmp_path / "skipped" / "finetune", whole / "finetune")

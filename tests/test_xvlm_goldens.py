@@ -118,10 +118,8 @@ def check_gradients(model, loss, case):
 @pytest.mark.parametrize(("vision", "text"), [("swin", "bert"), ("clip", "roberta")])
 def test_pre_training(build, vision, text, kind):
     file = f"pretrain_{vision}_{text}"
-    model, case = (
-        build("pretrain_4m_base", golden(file, "weights."), vision=vision, text=text),
-        golden(file, f"{kind}."),
-    )
+    model = build("pretrain_4m_base", golden(file, "weights."), vision=vision, text=text)
+    case = golden(file, f"{kind}.")
     places = [row[ids != -100].tolist() for row, ids in zip(case["masked_pos"], case["masked_ids"])]
     rows = [Row(ids, masked=pair) for ids, pair in zip(unpadded(case), zip(unpadded(case, suffix="_masked"), places))]
     size, patch = model.cfg.image_res, model.vision.patch
@@ -353,10 +351,8 @@ def test_self_critical_training(build, baseline):
 def test_geotext(build):
     case = golden("re_bbox")
     model = build("re_bbox", {**pretrained(), **below(case, "weights.")})
-    parts, owners = (
-        [Row(ids, box=b) for ids, b in zip(unpadded(case, "sentence"), case["boxes"].tolist())],
-        case["box_image"].tolist(),
-    )
+    parts = [Row(ids, box=b) for ids, b in zip(unpadded(case, "sentence"), case["boxes"].tolist())]
+    owners = case["box_image"].tolist()
     batch = batch_of(
         [Row(ids, parts=[p for p, o in zip(parts, owners) if o == i]) for i, ids in enumerate(unpadded(case))]
     )

@@ -87,10 +87,8 @@ def side(padded, folder, count, with_text, device):
     with common.processes(device) as device:  # both sides get our settings for memory and TF32
         model = flamingo.build_model(cfg, flamingo.Start())[0].to(device)
     optimizer, progress = flamingo.grounded_optimizer(model, cfg), common.Progress()
-    writer, forward = (
-        flamingo.grounded_builder(cfg, model, [], True).writer,
-        OriginalSchedule(model) if padded else model,
-    )
+    writer = flamingo.grounded_builder(cfg, model, [], True).writer
+    forward = OriginalSchedule(model) if padded else model
 
     def update(number):
         streams = draw_rows(writer, number, count, with_text)

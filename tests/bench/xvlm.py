@@ -38,10 +38,8 @@ def read_texts(folder):
         ]
     from transformers import AutoTokenizer
 
-    vocabulary, url = (
-        Vocabulary(AutoTokenizer.from_pretrained(towers.text_encoder("", False))),
-        f"{folder}/captions_train2017.json",
-    )
+    vocabulary = Vocabulary(AutoTokenizer.from_pretrained(towers.text_encoder("", False)))
+    url = f"{folder}/captions_train2017.json"
     captions = [row["caption"] for row in layouts.table(text.read_json(url), url, "annotations", {"caption": str})]
     captions = [captions[i] for i in subset(len(captions), 2000)]
     whole = [clean_caption(caption)[: PADDED * 5] for caption in captions]
