@@ -414,20 +414,16 @@ HELD_OUT = [
 FROZEN_PARTS = "vision_encoder_path vision_encoder_pretrained lm_path tokenizer_path".split()
 MODEL_FLAGS = """arch vision_tokens image_size vocab_size cross_attn_every_n_layers perceiver_depth
     perceiver_latents""".split()
-TRAINING_FLAGS = """freeze_lm_embeddings train_head_rows seed flip dataset_resampled pile_freq laion_max_tokens
-    mmc4_max_tokens pile_max_tokens mmc4_matching mmc4_textsim_threshold mmc4_min_image_bytes mmc4_min_num_images
-    mmc4_max_num_images mmc4_drop_single""".split()
 FLAGS = [flag.name for flag in fields(Config)]
 GROUNDED_FLAGS = FLAGS[FLAGS.index("add_visual_token") : FLAGS.index("eval_cola") + 1]
 GROUNDED_MODEL_FLAGS = FLAGS[FLAGS.index("add_visual_token") : FLAGS.index("fix_ffn")]  # which --init brings along
-TRAINING_FLAGS += (
-    GROUNDED_MODEL_FLAGS
-    + """fix_ffn freeze_vision_encoder instruct max_length samples_per_row single
+TRAINING_FLAGS = """freeze_lm_embeddings train_head_rows seed flip dataset_resampled pile_freq laion_max_tokens
+    mmc4_max_tokens pile_max_tokens mmc4_matching mmc4_textsim_threshold mmc4_min_image_bytes mmc4_min_num_images
+    mmc4_max_num_images mmc4_drop_single fix_ffn freeze_vision_encoder instruct max_length samples_per_row single
     texts_per_row expand longer_previsual delete_contained prob_ground only_grounded_sample optimizer""".split()
-)
-UNGROUNDED = (
-    "mmc4|perceiver|cross_attn|_max_tokens|lm_embeddings|head_rows|flip|shots|rices|class_|eval_c(ap|la)|_train$"
-)
+TRAINING_FLAGS += GROUNDED_MODEL_FLAGS
+# Flags that mean nothing to the grounded model have one of these in their name.
+UNGROUNDED = "mmc4|perceiver|cross_attn|_max_tokens|lm_embed|head_rows|flip|shots|rices|class|eval_captions|_train$"
 PER_START = """resume_from_checkpoint restart reset_llm trust_remote_code save_checkpoints_to_wandb dist_url
     dist_backend no_set_device_rank""".split()  # never taken over from a checkpoint
 
@@ -557,9 +553,7 @@ class TransformersTower(VisionTower):
         network.config.mask_ratio = 0.0  # a masked autoencoder's encoder is to see everything
         stated = weights.preprocessing(cfg.vision_encoder_path, cfg.offline)
         size = cfg.image_size or stated.get("size") or network.config.image_size
-        super().__init__(
-            network, size, stated.get("mean", (0.485, 0.456, 0.406)), stated.get("std", (0.229, 0.224, 0.225))
-        )
+        super().__init__(network, size, stated.get("mean", crops.MEAN), stated.get("std", crops.STD))
         self.accepts = set(inspect.signature(network.forward).parameters)
 
     def encode(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
@@ -1101,9 +1095,8 @@ class Grounded(Bridge):
         vision.requires_grad_(not (cfg.freeze_vision_encoder or cfg.lora))
         tokens, _ = vision(torch.zeros(1, 3, vision.size, vision.size))
         if tokens.requires_grad:  # what the patches do not depend on, such as the final projection, cannot train
-            for p, grad in zip(
-                vision.parameters(), torch.autograd.grad(tokens.sum(), [*vision.parameters()], allow_unused=True)
-            ):
+            grads = torch.autograd.grad(tokens.sum(), [*vision.parameters()], allow_unused=True)
+            for p, grad in zip(vision.parameters(), grads):
                 p.requires_grad_(grad is not None)
         self.grid, self.projector = math.isqrt(tokens.shape[1]), nn.Linear(tokens.shape[2], width)
         self.detector = Detector(width, cfg.head_width or 256) if self.style.has_queries else None
@@ -1441,9 +1434,8 @@ def relate(model: Grounded, image: Image.Image, subject: str, relation: str, box
     best = reading.locate(f"the {subject}")[0][:1]
     reading.show_named(best if box is None else box)
     found, scores = reading.open_phrase(f" is {relation}")
-    return reading.show_next(found), F.normalize(torch.tensor(scores + 1e-9, dtype=torch.float32), 1, 0).to(
-        reading.device
-    )
+    shares = F.normalize(torch.tensor(scores + 1e-9, dtype=torch.float32), 1, 0)
+    return reading.show_next(found), shares.to(reading.device)
 
 
 def answer_aro(model: Grounded, item: pointing.Item) -> dict[str, Any]:
@@ -1487,10 +1479,8 @@ def answer_vqa(model: Grounded, item: pointing.Item) -> dict[str, Any]:
     reading.read(marks.plain(template.replace("{question}", question)))
     options = model.cfg.num_beams, model.cfg.max_new_tokens or 10, model.cfg.length_penalty
     (ids,) = beam_search(reading, 1, marks.size, marks.added, marks.eos, *options, min_new=1)
-    return {
-        "question_id": item.id,
-        "answer": marks.decode(ids).strip().split("\n")[0].lower().strip(string.punctuation + " "),
-    }
+    answer = marks.decode(ids).strip().split("\n")[0].lower().strip(string.punctuation + " ")
+    return {"question_id": item.id, "answer": answer}
 
 
 ANSWERS = {"refcoco": answer_refcoco, "vqa": answer_vqa, "aro": answer_aro, "cola": answer_cola}
@@ -1535,9 +1525,8 @@ def benchmark_scores(model: Grounded, benchmarks: list[Any], cfg: Config, device
 def sample_grounded(cfg: Config, device: torch.device) -> str:
     """Continue --prompt about one image, by default a held-out one. Prints each phrase's boxes, and draws them."""
     with blame("images"):
-        shown = [images.read(url) for url in cfg.images] or [
-            items[0].open()[0] for _, items in open_benchmarks(cfg)[:1]
-        ]
+        shown = [images.read(url) for url in cfg.images]
+    shown = shown or [items[0].open()[0] for _, items in open_benchmarks(cfg)[:1]]
     if len(shown) > 1 or not (shown or cfg.prompt):
         raise UserError("--mode sample takes one of --images, a --prompt, or both")
     model: Any = build_model(cfg, find_start(cfg))[0].to(device)
@@ -1565,9 +1554,8 @@ def write_grounded_demo() -> None:
     with files.create_folder(GROUNDED_DEMO) as folder, weights.loading("the demo's models"):
         shape_phrases.write(folder)
         tokens = shapes.write_tokenizer(folder / "lm", shape_phrases.WORDS)
-        GPTNeoXForCausalLM(GPTNeoXConfig(vocab_size=tokens, num_hidden_layers=2, **sizes)).save_pretrained(
-            folder / "lm"
-        )
+        lm = GPTNeoXForCausalLM(GPTNeoXConfig(vocab_size=tokens, num_hidden_layers=2, **sizes))
+        lm.save_pretrained(folder / "lm")
         vision = ViTModel(ViTConfig(image_size=shapes.SIZE, patch_size=8, num_hidden_layers=1, **sizes))
         nn.init.normal_(vision.embeddings.position_embeddings, std=0.3)
         vision.save_pretrained(folder / "vision")
@@ -1647,6 +1635,7 @@ def build_model(cfg: Config, start: Start) -> tuple[Any, dict[str, Any]]:
     cfg.train_head_rows = cfg.train_head_rows and not cfg.freeze_lm_embeddings
     common.require_at_least(cfg, max(vocabulary.added) + 1, "vocab_size")
     identity.update({name: getattr(cfg, name) for name in MODEL_FLAGS})
+    whole = {**identity, **{name: getattr(cfg, name) for name in TRAINING_FLAGS}}
     vocabulary.size = min(vocabulary.size, cfg.vocab_size or vocabulary.size)
 
     torch.manual_seed(cfg.seed)
@@ -1654,9 +1643,9 @@ def build_model(cfg: Config, start: Start) -> tuple[Any, dict[str, Any]]:
     if start.path:
         partial = cfg.init_partial and not start.resume
         if start.meta and not partial:
-            common.require_same(start.path, start.meta, identity)
+            common.require_same(start.path, start.meta, whole if start.resume and cfg.mode == "train" else identity)
         model.changed = common.load_weights(model, *arch.load(model, start, cfg), start.path, partial)
-    return model, identity
+    return model, whole
 
 
 def load_flamingo(model: Flamingo, start: Start, _: Config) -> tuple[dict[str, Tensor], list[str]]:
@@ -2024,30 +2013,30 @@ class Architecture(NamedTuple):
 
 ARCHITECTURES = {
     "openflamingo": Architecture(
-        Flamingo,
-        lambda _, tokenizer: Vocabulary(tokenizer),
-        openflamingo,
-        load_flamingo,
-        batch_builder,
-        make_optimizer,
-        accumulate_gradients,
-        open_tasks,
-        few_shot_scores,
-        sample,
-        export_flamingo,
+        model=Flamingo,
+        vocabulary=lambda _, tokenizer: Vocabulary(tokenizer),
+        files=openflamingo,
+        load=load_flamingo,
+        batch_builder=batch_builder,
+        make_optimizer=make_optimizer,
+        accumulate_gradients=accumulate_gradients,
+        open_tasks=open_tasks,
+        task_scores=few_shot_scores,
+        sample=sample,
+        export=export_flamingo,
     ),
     "grounded": Architecture(
-        Grounded,
-        lambda cfg, tokenizer: Marks(tokenizer, 0 if cfg.add_visual_token else cfg.location_token_num),
-        covlm,
-        load_grounded,
-        grounded_builder,
-        grounded_optimizer,
-        grounded_gradients,
-        open_benchmarks,
-        benchmark_scores,
-        sample_grounded,
-        export_grounded,
+        model=Grounded,
+        vocabulary=lambda cfg, tokenizer: Marks(tokenizer, 0 if cfg.add_visual_token else cfg.location_token_num),
+        files=covlm,
+        load=load_grounded,
+        batch_builder=grounded_builder,
+        make_optimizer=grounded_optimizer,
+        accumulate_gradients=grounded_gradients,
+        open_tasks=open_benchmarks,
+        task_scores=benchmark_scores,
+        sample=sample_grounded,
+        export=export_grounded,
     ),
 }
 
@@ -2058,7 +2047,6 @@ def train(cfg: Config, device: torch.device, stop: common.StopRequest) -> None:
     names = [stream.name for stream in streams]
     plan, start = Plan(cfg, names), find_start(cfg)
     model, identity = build_model(cfg, start)
-    identity.update({name: getattr(cfg, name) for name in TRAINING_FLAGS})
     identity.update({f"{name}_shards": None for name in STREAMS}, **{s.flag: s.shards.fingerprint() for s in streams})
     if start.resume and start.meta:
         common.require_same(start.path, start.meta, identity)

@@ -39,7 +39,7 @@ def read_refcoco(url: str, finder: layouts.ImageFinder | None) -> list[Item]:
     for number, line in text.read_lines(url):
         if line.strip():
             try:
-                name, _, phrase, corners, image = line.strip().split("\t")
+                name, _, phrase, corners, image = (cell.strip(' "') for cell in line.strip().split("\t"))
                 x1, y1, x2, y2 = map(float, corners.split(","))
                 items.append(Item([base64.urlsafe_b64decode(image)], [phrase], [x1, y1, x2 - x1, y2 - y1], id=name))
             except ValueError:
