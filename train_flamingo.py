@@ -1780,7 +1780,7 @@ def answer_task(model: Flamingo, task: fewshot.Task, cfg: Config, device: torch.
     def prompts(numbers: Sequence[int], order: int = 0) -> tuple[Batch, list[bool]]:
         rows, cuts = [], []
         for n in numbers:
-            similarity = (pool @ embed([task.items[n]])[0]).cpu().numpy() if cfg.rices else None
+            similarity = (pool * embed([task.items[n]])).sum(1).cpu().numpy() if cfg.rices else None
             shown = task.demonstrations(n, cfg.shots or cfg.text_shots, cfg.seed, similarity)
             shown = [shown[i] for i in generator(cfg.seed, n, order).permutation(len(shown))] if order else shown
             ids, urls, cut = task.prompt(vocabulary, task.items[n], shown, cfg.shots > 0, room)

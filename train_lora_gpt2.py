@@ -422,7 +422,8 @@ class HeadLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, h: Tensor, weight: Tensor, targets: Tensor, smoothing: float, need_grad: bool) -> Tensor:
-        loss, d_h = h.new_zeros((), dtype=torch.float32), torch.empty_like(h)
+        wide = torch.float32 if need_grad or h.is_mps else torch.float64  # a perplexity magnifies a sum's rounding
+        loss, d_h = h.new_zeros((), dtype=wide), torch.empty_like(h)
         d_weight = torch.zeros_like(weight) if need_grad and weight.requires_grad else None
         if torch.is_autocast_enabled(h.device.type):
             weight = weight.to(torch.get_autocast_dtype(h.device.type))  # once, not for every chunk
@@ -432,7 +433,7 @@ class HeadLoss(torch.autograd.Function):
             logits -= logits.amax(1, keepdim=True)
             picked = torch.lerp(logits.gather(1, target), logits.mean(1, keepdim=True), smoothing)
             total = logits.exp_().sum(1, keepdim=True)
-            loss += (total.log() - picked).sum()
+            loss += (total.log() - picked).sum(dtype=wide)
             if need_grad:
                 logits.div_(total).sub_(smoothing / len(weight))
                 d_logits = logits.scatter_add_(1, target, torch.full_like(total, smoothing - 1)).to(weight.dtype)

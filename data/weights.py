@@ -112,6 +112,7 @@ def loading(name: str) -> Iterator[None]:
 
 def pretrained(auto_class: Any, name: str, **options: Any) -> Any:
     """A transformers model in float32, none of whose weights were left random (a pooler aside)."""
+    options["use_kernels"] = False  # or on a GPU transformers fetches code from the hub, and runs it
     with loading(name):
         model, info = auto_class.from_pretrained(name, dtype=torch.float32, output_loading_info=True, **options)
     missing = sorted(key for key in info["missing_keys"] if "pooler" not in key)

@@ -83,7 +83,8 @@ def whole_logits(model, ids, images):
     """One sample alone, unpacked and without a cache."""
     batch = batches.for_prompts([(ids, images)], model.vocabulary.image)
     media = flamingo.Media(model.see(batch.images), batch.viewers, batch.chunks) if images else None
-    return model.logits(model.read(batch.ids, media, use_cache=False).last_hidden_state[0])
+    with model.seeing(media):
+        return model.logits(model.run(model.embed(batch.ids), use_cache=False).last_hidden_state[0])
 
 
 # The model
@@ -505,6 +506,17 @@ def test_rices_puts_the_most_similar_image_last(tmp_path, monkeypatch):
     shown, pool = (F.normalize(model.vision(torch.tensor(np.stack(x)))[1]) for x in (images, pool))
     assert prompt.count("<image>") == 4
     torch.testing.assert_close(shown[:3] @ shown[3], (pool @ shown[3]).topk(3).values.flip(0))
+
+
+def test_rices_in_half_precision(unbroken, tmp_path):
+    flags = few_shot_flags("--shots 2 --rices --precision bf16")
+    Job(RECIPE.module, "--init", unbroken(RECIPE), "--out_dir", tmp_path, *flags).succeeds()
+    assert "caption_cider" in evaluation(tmp_path)
+
+
+def test_transformers_may_not_fetch_kernels(tmp_path):
+    model = build(tmp_path)
+    assert not model.lm.use_kernels and not model.vision.network.use_kernels
 
 
 def test_sample_takes_a_prompt_and_image_files(unbroken, tmp_path):

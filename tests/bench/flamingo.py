@@ -104,7 +104,7 @@ def stand_in_for_open_clip(folder):
     class Visual(torch.nn.Module):
         def __init__(self):
             super().__init__()
-            self.vit = ViTModel.from_pretrained(f"{folder}/vision", add_pooling_layer=False)
+            self.vit = weights.pretrained(ViTModel, f"{folder}/vision", add_pooling_layer=False)
 
         def forward(self, pixels):
             return None, self.vit(pixels).last_hidden_state[:, 1:]

@@ -16,7 +16,7 @@ import torch
 
 import common
 import train_lora_gpt2 as lora
-from data import completions, gpt2
+from data import completions, gpt2, weights
 from data.errors import UserError
 from data.order import subset
 from data.pairs import Source
@@ -88,7 +88,7 @@ def peer_model(folder, device):
 
     torch.backends.cuda.matmul.allow_tf32 = True  # as on our side
     with gpt2.weights.loading("gpt2"):
-        base = GPT2LMHeadModel.from_pretrained(f"{folder}/gpt2", resid_pdrop=0, embd_pdrop=0, attn_pdrop=0)
+        base = weights.pretrained(GPT2LMHeadModel, f"{folder}/gpt2", resid_pdrop=0, embd_pdrop=0, attn_pdrop=0)
     return PeftModel.from_pretrained(base, f"{folder}/peft", is_trainable=True).to(device)
 
 
