@@ -68,7 +68,12 @@ def stop_at(step):
 
 @pytest.mark.parametrize(
     ("flags", "ranks", "file"),
-    [("", 1, "optimizer-000"), ("", 1, "meta.json"), ("", 3, "meta.json"), (FSDP, 2, "optimizer-000")],
+    [
+        ("", 1, "optimizer-000"),
+        ("", 1, "meta.json"),
+        pytest.param("", 3, "meta.json", marks=pytest.mark.thorough),
+        pytest.param(FSDP, 2, "optimizer-000", marks=pytest.mark.thorough),
+    ],
 )
 def test_killed_in_mid_save_resumes_exactly(recipe, unbroken, tmp_path, flags, ranks, file):
     killed = demo(recipe, tmp_path, flags, ranks=ranks, patch=functools.partial(on_write, f"00000004/{file}", die))
@@ -157,6 +162,7 @@ def test_same_losses_however_the_batch_is_split(split, unbroken, flags, ranks, a
     assert evaluation(run) == pytest.approx(evaluation(unbroken(split)), abs=1e-4)
 
 
+@pytest.mark.thorough
 def test_hybrid_sharding_on_two_nodes_started_by_srun(split, unbroken, tmp_path):
     def srun(rank):
         return {"SLURM_PROCID": rank, "SLURM_STEP_NUM_TASKS": 4, "SLURM_LOCALID": rank % 2, "MASTER_ADDR": "127.0.0.1"}
@@ -184,6 +190,7 @@ def trace_without_generating_code():
     torch.compile = functools.partial(torch.compile, backend="aot_eager")
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "patch", [trace_without_generating_code, pytest.param(None, marks=pytest.mark.slow, id="inductor")]
 )

@@ -103,7 +103,8 @@ def test_a_run_on_s3_waits_out_one_outage_and_resumes_after_a_longer_one(s3, unb
     import train_flamingo
 
     recipe, reference = RECIPES["flamingo"], unbroken(RECIPES["flamingo"])
-    s3.client().put(f"{train_flamingo.DEMO}/shards", "bucket/shards", recursive=True)
+    # One file at a time: a young SeaweedFS drops its own connections under a burst, and this client does not retry.
+    s3.client().put(f"{train_flamingo.DEMO}/shards", "bucket/shards", recursive=True, batch_size=1)
     s3.client().pipe_file("bucket/run.yaml", b"laion_shards: s3://bucket/shards/captions/train/*.tar")
     flags = "--config s3://bucket/run.yaml --mmc4_shards s3://bucket/shards/documents/train --workers 1"
 
@@ -123,7 +124,7 @@ def test_a_run_on_s3_waits_out_one_outage_and_resumes_after_a_longer_one(s3, unb
     s3.start()
     assert "after update 2" in job.succeeds().output
 
-    s3.client().get("bucket/run", str(tmp_path / "run"), recursive=True)
+    s3.client().get("bucket/run", str(tmp_path / "run"), recursive=True, batch_size=1)
     assert_identical(tmp_path / "run", reference)
     assert saved_steps(tmp_path / "run") == [4, 6] and not (tmp_path / "run" / "LOCK").exists()
     flags = ["--mode", "eval", "--init", "s3://bucket/run", "--out_dir", tmp_path / "eval"]

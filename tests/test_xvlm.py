@@ -64,6 +64,7 @@ def build(*argv):
     return recipe.build_model(cfg, start, recipe.find_parts(cfg, start)).eval()
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("task", TRAINED)
 def test_every_task_trains_resumes_and_evaluates_on_two_ranks(unbroken, tmp_path, task):
     sharded = "--parallel fsdp" * (TRAINED.index(task) % 2 or "weakly" in task)
