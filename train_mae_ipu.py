@@ -268,7 +268,7 @@ PRESETS: dict[str, dict[str, Any]] = {
 SMALL_RUNS: dict[tuple[str, str], dict[str, Any]] = {  # what the two small presets change, by task
     ("demo", "pretrain"): dict(blr=2e-2),
     ("demo", "finetune"): dict(blr=1e-2, steps=300, eval_every=100),
-    ("demo", "probe"): dict(blr=10.0, steps=300, eval_every=100),
+    ("demo", "probe"): dict(blr=30.0, steps=300, eval_every=100),
     ("small", "pretrain"): dict(blr=4e-3, epochs=6),
     ("small", "finetune"): dict(blr=4e-3, epochs=3),
     ("small", "probe"): dict(blr=10.0, epochs=1),
