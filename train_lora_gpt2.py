@@ -162,12 +162,9 @@ OLD_FLAGS = {
     "data": common.OldFlag(kind="str"),  # the beam search script's input
     "platform": common.OldFlag(kind='Literal["local", "philly", "k8s", "azure"]'),
     "vocab": common.OldFlag(kind="str", notice="the tokenizer comes with --model_card"),
-    **dict.fromkeys(["add_bos", "add_eos"], common.OldFlag(notice="text always gets its separator and its end")),
-    **dict.fromkeys(["local_rank", "rank", "world_size"], common.OldFlag(kind="int", notice="the launcher sets it")),
-    **dict.fromkeys(
-        ["roll_interval", "roll_lr", "roll_step", "eval_epoch"],
-        common.OldFlag(kind="float", notice="the original never reads it either"),
-    ),
+    **common.no_effect("add_bos add_eos", "text always gets its separator and its end", "bool"),
+    **common.no_effect("local_rank rank world_size", "the launcher sets it", "int"),
+    **common.no_effect("roll_interval roll_lr roll_step eval_epoch", "the original never reads it either", "float"),
 }
 
 DEMO = files.cache_dir() / "lora-demo-1"

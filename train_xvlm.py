@@ -306,6 +306,10 @@ def task_named(flags: dict[str, Any], in_file: dict[str, Any]) -> str:
     return name
 
 
+def is_first_stage(cfg: Config) -> bool:
+    return any(cfg.task == task.domain for task in TASKS.values())
+
+
 def earlier_stages(cfg: Config) -> list[tuple[str, str]]:
     """(task, sub-folder) of what is trained first: a chained task's first stage, and whatever a demo starts from."""
     task, needs_weights = TASKS[cfg.task], cfg.preset == "demo" and not cfg.init and cfg.task != Config.task
@@ -1728,9 +1732,8 @@ def open_training(cfg: Config, parts: Parts) -> list[Source]:
     kind, sources = TASKS[cfg.task].model, []
     for number, (flag, method) in enumerate(kind.STREAMS):
         if not getattr(cfg, flag) and not number:
-            is_first_stage = any(cfg.task == task.domain for task in TASKS.values())
-            first_stage = "; in a chained task --domain_file, or --load_ckpt_from to skip it" if is_first_stage else ""
-            raise UserError(f"nothing to train {cfg.task} on: give --{flag}{first_stage}")
+            hint = "; in a chained task --domain_file, or --load_ckpt_from to skip it" if is_first_stage(cfg) else ""
+            raise UserError(f"nothing to train {cfg.task} on: give --{flag}{hint}")
         if getattr(cfg, flag) and (cfg.iter_perc or not number):
             with blame(flag):
                 items = Lines(getattr(cfg, flag), common.rank() == 0) if kind.IN_LINES else read_entries(cfg, flag)
@@ -1747,7 +1750,7 @@ def held_out(cfg: Config, parts: Parts, name: str, entries: list[Entry]) -> Spli
 
 def open_splits(cfg: Config, parts: Parts) -> dict[str, Split]:
     """Where there is no --val_file, test entries whose split is "val" serve."""
-    if any(cfg.task == task.domain for task in TASKS.values()):  # a first stage
+    if is_first_stage(cfg):
         return {}
     found = {name: read_entries(cfg, f"{name}_file") for name in ("val", "test") if getattr(cfg, f"{name}_file")}
     if "val" not in found and "test" in found:

@@ -87,8 +87,7 @@ def peer_model(folder, device):
     from transformers import GPT2LMHeadModel
 
     torch.backends.cuda.matmul.allow_tf32 = True  # as on our side
-    with gpt2.weights.loading("gpt2"):
-        base = weights.pretrained(GPT2LMHeadModel, f"{folder}/gpt2", resid_pdrop=0, embd_pdrop=0, attn_pdrop=0)
+    base = weights.pretrained(GPT2LMHeadModel, f"{folder}/gpt2", resid_pdrop=0, embd_pdrop=0, attn_pdrop=0)
     return PeftModel.from_pretrained(base, f"{folder}/peft", is_trainable=True).to(device)
 
 
