@@ -12,11 +12,14 @@ set -euo pipefail
 
 NANORECIPES=${NANORECIPES:-${SLURM_SUBMIT_DIR:-.}} # the repository; Slurm runs a copy of this file from elsewhere
 MAX_RESTARTS=${MAX_RESTARTS:-200}
+EXIT_WAIT=${EXIT_WAIT:-60} # seconds that the other ranks get once one has ended
 
 # shellcheck source=launch/environment.sh
 source "$NANORECIPES/launch/environment.sh"
 choose_recipe "${1:-}"
-command=(srun --kill-on-bad-exit=1 --cpus-per-task "${SLURM_CPUS_PER_TASK:-1}" "$INTERPRETER" "$SCRIPT" "${@:2}")
+# srun returns the highest status, so ranks killed at once would hide an error's status behind their signal's.
+command=(srun --kill-on-bad-exit=0 --wait "$EXIT_WAIT" --cpus-per-task "${SLURM_CPUS_PER_TASK:-1}")
+command+=("$INTERPRETER" "$SCRIPT" "${@:2}")
 [[ ${DRY_RUN:-0} == 0 ]] || start "${command[@]}"
 [[ -n ${SLURM_JOB_ID:-} ]] || fail "start this with sbatch"
 

@@ -159,16 +159,35 @@ def test_a_job_survives_a_warning_and_a_pre_emption_and_other_jobs_end_as_they_s
     assert_identical(run, tmp_path / "unbroken")
     assert (run / "DONE").exists() and len(rows(run)) == steps
 
-    again, wrong = (
-        Submitted(cluster, tmp_path / name, f"{flags} {more}") for name, more in [("a", ""), ("b", "--stepz")]
-    )
+    again = Submitted(cluster, tmp_path / "a", flags)
     until(lambda: "after update" in again.output, lambda: again.output)
     cluster(f"scancel --batch --signal USR1 {again.id}", check=False)  # a warning does not requeue a run that is DONE
     again.reaches("COMPLETED")
-    wrong.reaches("FAILED")
-    assert again.field("Restarts") == wrong.field("Restarts") == ["0"] and wrong.field("ExitCode") == ["1:0"]
+    assert again.field("Restarts") == ["0"]
 
     cluster.environment.update(SWEEP_DIR=str(tmp_path / "sweep"), VALUES="0.1 0.2")
     sweep = Submitted(cluster, tmp_path / "c", f"{flags} --steps 2", "sweep.sbatch", "--array 0-1")
     sweep.reaches("COMPLETED")
     assert [rows(tmp_path / "sweep" / f"lr-{lr}")[1]["lr"] for lr in (0.1, 0.2)] == [0.1, 0.2]
+
+
+def second_rank_first(statement, cluster, folder, monkeypatch):
+    """In jobs submitted from now on, rank 1 runs this statement as soon as Python starts."""
+    (folder / "sitecustomize.py").write_text(f"import os, time\nif os.getenv('SLURM_PROCID') == '1':\n    {statement}")
+    monkeypatch.setitem(cluster.environment, "PYTHONPATH", str(folder))
+
+
+def test_an_error_keeps_its_status_when_one_rank_is_slower_to_find_it(cluster, tmp_path, monkeypatch):
+    second_rank_first("time.sleep(10)", cluster, tmp_path, monkeypatch)
+    job = Submitted(cluster, tmp_path / "log", "mae --stepz")
+    job.reaches("FAILED")
+    assert job.field("ExitCode") == ["1:0"] and job.field("Restarts") == ["0"], job.output
+    assert job.output.count("did you mean --steps?") == 2
+
+
+def test_ranks_that_wait_for_a_dead_one_are_ended(cluster, tmp_path, monkeypatch):
+    second_rank_first("os._exit(3)", cluster, tmp_path, monkeypatch)
+    monkeypatch.setitem(cluster.environment, "EXIT_WAIT", "2")
+    job = Submitted(cluster, tmp_path / "log", f"mae --preset demo --device cpu --out_dir {tmp_path / 'run'}")
+    job.reaches("FAILED")
+    assert "task 1: Exited with exit code 3" in job.output and job.field("Restarts") == ["0"], job.output
