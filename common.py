@@ -804,6 +804,21 @@ def require_same(folder: str, meta: dict[str, Any], identity: Mapping[str, Any])
         )
 
 
+def whole_tensor(tensor: Any) -> Tensor:
+    """The tensor itself or, if FSDP has sharded it, the rows of all ranks, each of which must call this.
+
+    Not `full_tensor()`: its coalesced all-gather makes gloo's two threads race over a string, and corrupt the heap.
+    """
+    if not hasattr(tensor, "device_mesh"):
+        return torch.as_tensor(tensor)
+    mesh, local = tensor.device_mesh, tensor.detach().to_local()
+    shards = local.new_empty(mesh.size(-1), -(-len(tensor) // mesh.size(-1)), *tensor.shape[1:])
+    mine = torch.zeros_like(shards[0])  # the last ranks may hold fewer rows
+    mine[: len(local)] = local
+    dist.all_gather(list(shards), mine, mesh.get_group(mesh.ndim - 1))
+    return shards.flatten(0, 1)[: len(tensor)]
+
+
 def save_checkpoint(
     cfg: Any,
     model: nn.Module,
@@ -824,12 +839,10 @@ def save_checkpoint(
     fields = getattr(optimizer, "state", {})
     moments = [(f"{n}/{k}", v) for n, p in model.named_parameters() for k, v in sorted(fields.get(p, {}).items())]
     moments += optimizer.items() if isinstance(optimizer, dict) else []
-
-    def whole(tensors: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Tensor]]:
-        for name, tensor in tensors:  # one at a time: for a sharded tensor this is a collective
-            yield name, tensor.full_tensor() if hasattr(tensor, "full_tensor") else torch.as_tensor(tensor)
-
-    groups = {"model": whole((name, state[name]) for name in sorted(names)), "optimizer": whole(moments)}
+    groups = {  # generators, so that sharded tensors are gathered one at a time
+        "model": ((name, whole_tensor(state[name])) for name in sorted(names)),
+        "optimizer": ((name, whole_tensor(moment)) for name, moment in moments),
+    }
     meta = {
         "step": progress.step,
         "progress": dataclasses.asdict(progress),

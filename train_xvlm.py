@@ -562,14 +562,14 @@ class TextLayer(nn.Module):
     def forward(
         self, x: Tensor, where: Where, seen: tuple[Tensor, Any] | None, past: Tensor | None, gate: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        """(M, D) -> the outputs that are read, and the rows' keys and values, those of the `past` included."""
+        """(M, D) -> the outputs that are read, and a cache of keys and values, those of the `past` included."""
         kv = where.rows.pad(self.own_kv(x))  # (B, T, 2 D)
         kv = kv if past is None else torch.cat([past, kv], 1)
         x = x if where.read is None else x.index_select(0, where.read)
         x = self.own(x, where.asked, kv, where.visible, is_causal=where.causal and past is None)
         if self.cross is not None and seen is not None:
             x = self.cross(x, where.viewers, *seen, gate=gate)
-        return self.last_norm(x + self.dropout(self.down(F.gelu(self.up(x))))), kv
+        return self.last_norm(x + self.dropout(self.down(F.gelu(self.up(x))))), kv.detach()
 
 
 class LanguageHead(nn.Module):
@@ -676,7 +676,7 @@ class Bert(nn.Module):
 
 
 class Decoder:
-    """Continues `each` rows for every view, all from the same prompt. Nothing is projected twice."""
+    """Continues `each` rows for every view, all from one prompt, without gradients. Nothing is projected twice."""
 
     def __init__(self, bert: Bert, sight: Sight, prompt: Sequence[int], each: int) -> None:
         self.bert, self.sharing = bert, np.full(len(sight.views), each)

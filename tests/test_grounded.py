@@ -294,9 +294,7 @@ def no_boxes_on_rank_1_and_keep_the_heads(folder):
     Writer.caption = lambda self, text, stated, *rest: caption(self, text, {} if common.rank() else stated, *rest)
 
     def keep(cfg, model, *rest):
-        head = {
-            name: t.full_tensor() if hasattr(t, "full_tensor") else t for name, t in model.detector.state_dict().items()
-        }
+        head = {name: common.whole_tensor(t) for name, t in model.detector.state_dict().items()}
         torch.save(head, folder / f"head{common.rank()}.pt")
         return save(cfg, model, *rest)
 

@@ -222,7 +222,8 @@ def test_one_rank_asked_to_stop_stops_all(recipe, unbroken, tmp_path, cause):
 @pytest.mark.parametrize("flags", ["", FSDP])
 def test_one_ranks_bad_gradient_makes_all_skip(split, tmp_path, flags):
     patch = before_update(poison_last_rank, [3])
-    demo(split, tmp_path / "two", f"{flags} {split.one_update}", ranks=2, patch=patch).succeeds()
+    output = demo(split, tmp_path / "two", f"{flags} {split.one_update}", ranks=2, patch=patch).succeeds().output
+    assert "update 3 skipped" in output and "UserWarning" not in output, output
     demo(split, tmp_path / "one", split.one_update, patch=patch).succeeds()
     assert column(tmp_path / "two", "skipped_updates") == [0, 0, 1, 1, 1, 1]
     assert column(tmp_path / "two", "grad_norm")[2] is None
