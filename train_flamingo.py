@@ -2115,13 +2115,13 @@ def main(argv: Sequence[str] | None = None) -> None:
         cfg = parse_config(argv)
         if cfg.offline:
             os.environ.update(HF_HUB_OFFLINE="1", WANDB_MODE="offline")
+        for folder, write in [(DEMO, write_demo), (GROUNDED_DEMO, write_grounded_demo)]:
+            if any(str(folder) in str(value) for value in vars(cfg).values()) and not folder.exists():
+                write()  # before the ranks meet: afterwards, transformers saves a model only on rank 0
         stop = common.StopRequest(cfg.out_dir, listen=cfg.mode == "train")
         processes = common.processes(cfg.device, cfg.dist_url, cfg.dist_backend, not cfg.no_set_device_rank)
         with stop, processes as device, common.exclusive(cfg.out_dir, cfg.mode):
             cfg.precision = common.pick_precision(cfg.precision, device)
-            for folder, write in [(DEMO, write_demo), (GROUNDED_DEMO, write_grounded_demo)]:
-                if any(str(folder) in str(value) for value in vars(cfg).values()) and not folder.exists():
-                    write()
             if cfg.mode == "train":
                 train(cfg, device, stop)
             elif cfg.mode == "eval":

@@ -904,11 +904,11 @@ def main(argv: Sequence[str] | None = None) -> None:
         cfg = parse_config(argv)
         if cfg.offline:
             os.environ.update(HF_HUB_OFFLINE="1", WANDB_MODE="offline")
+        if any(str(value).startswith(str(DEMO)) for value in vars(cfg).values()) and not DEMO.exists():
+            write_demo()  # before the ranks meet: afterwards, transformers saves a model only on rank 0
         stop = common.StopRequest(cfg.out_dir, listen=cfg.mode == "train")
         with stop, common.processes(cfg.device) as device, common.exclusive(cfg.out_dir, cfg.mode):
             cfg.precision = common.pick_precision(cfg.precision, device)
-            if any(str(value).startswith(str(DEMO)) for value in vars(cfg).values()) and not DEMO.exists():
-                write_demo()
             if cfg.mode == "train":
                 train(cfg, device, stop)
             elif cfg.mode == "eval":

@@ -7,6 +7,7 @@ import json
 import os
 import shutil
 import signal
+import sys
 import time
 
 import pytest
@@ -170,6 +171,17 @@ def test_hybrid_sharding_on_two_nodes_started_by_srun(split, unbroken, tmp_path)
     demo(split, tmp_path, "--parallel hybrid", ranks=4, environment=srun).succeeds()
     assert column(tmp_path) == pytest.approx(column(unbroken(split)), abs=1e-4)
     assert column(tmp_path, "grad_norm") == pytest.approx(column(unbroken(split), "grad_norm"), rel=1e-3)
+
+
+def use_own_cache(folder, module):
+    os.environ["NANORECIPES_CACHE"] = str(folder / f"cache{common.rank()}")
+    del sys.modules[module]  # it reads the variable when it is imported
+
+
+@pytest.mark.thorough
+def test_first_demo_on_two_machines_that_share_no_cache(recipe, unbroken, tmp_path):
+    demo(recipe, tmp_path, ranks=2, patch=functools.partial(use_own_cache, tmp_path, recipe.module)).succeeds()
+    assert (tmp_path / "cache1").exists() and column(tmp_path) == column(unbroken(recipe, "", 2))
 
 
 def test_resumes_on_other_world_sizes(split, unbroken, tmp_path):
