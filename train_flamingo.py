@@ -784,7 +784,8 @@ class GatedBlock(nn.Module):
             q = self.to_q(self.norm(x.index_select(0, media.viewers)))  # (S, 512)
             seen = self.to_out(media.chunks.unpad(attend(media.chunks.pad(q), kv)))  # (S, D)
             x = x.index_add(0, media.viewers, (self.attn_gate.tanh() * seen).to(x.dtype))
-        return torch.addcmul(x, self.ff_gate.tanh(), self.ff(x)).view_as(h)
+        h = x.view_as(h)  # not as the last step: a later in-place change of a view would drop FSDP's backward hook
+        return torch.addcmul(h, self.ff_gate.tanh(), self.ff(h))
 
     def _keys_and_values(self, media: Media) -> Tensor:
         projected = {} if media.projected is None else media.projected
