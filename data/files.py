@@ -30,6 +30,7 @@ READERS = 32  # remote reads in flight for one batch
 _answered: set[str] = set()  # schemes
 _warned = [-math.inf]  # when an outage was last reported
 _ahead: dict[Range, Future[bytes]] = {}
+_clients: set[Any] = set()  # held, or a forked worker would collect its parent's and close the connections they share
 
 
 def cache_dir() -> Path:
@@ -47,9 +48,12 @@ def locate(url: str) -> tuple[Any, str]:
     import fsspec
 
     try:
-        return fsspec.core.url_to_fs(url)
+        fs, path = fsspec.core.url_to_fs(url)
     except (ImportError, ValueError, OSError) as error:  # the last if HDFS's client library is missing
         raise UserError(f"cannot open {url}: {first_line(error)}") from None
+    if getattr(fs, "async_impl", False):
+        _clients.add(fs)
+    return fs, path
 
 
 def join(url: str, *names: str) -> str:

@@ -1,16 +1,20 @@
 """Data and runs behind URLs: SeaweedFS's S3 server on loopback, fsspec's HDFS class, and a flaky store."""
 
 import functools
+import gc
 import json
+import multiprocessing
 import os
 import shutil
 import socket
 import subprocess
 import time
+import weakref
 from pathlib import Path
 
 import fsspec
 import pytest
+from fsspec.asyn import AsyncFileSystem
 from fsspec.implementations.memory import MemoryFileSystem
 from harness import RECIPES, ROOT, Job, assert_identical, before_update, column, demo, evaluation, saved_steps
 
@@ -130,6 +134,25 @@ def test_a_run_on_s3_waits_out_one_outage_and_resumes_after_a_longer_one(s3, unb
     flags = ["--mode", "eval", "--init", "s3://bucket/run", "--out_dir", tmp_path / "eval"]
     Job(recipe.module, *flags, environment=lambda _: s3.variables).succeeds()
     assert evaluation(tmp_path / "eval") == evaluation(reference)
+
+
+class ObjectStore(AsyncFileSystem):
+    protocol = "objects"
+
+
+def test_a_forked_worker_does_not_finalize_its_parents_client():
+    fsspec.register_implementation("objects", ObjectStore, clobber=True)
+    parents = weakref.ref(files.locate("objects://bucket")[0])
+
+    def work():
+        own = files.locate("objects://bucket")[0]
+        gc.collect()
+        assert parents() is not None and parents() is not own
+
+    worker = multiprocessing.get_context("fork").Process(target=work)
+    worker.start()
+    worker.join()
+    assert worker.exitcode == 0
 
 
 def hdfs_in(folder):
