@@ -180,8 +180,11 @@ class Job:
 
     def kill(self, number=9):
         for rank in self.ranks:
-            if rank.is_alive():
-                os.killpg(rank.pid, number)
+            try:
+                if rank.is_alive():
+                    os.killpg(rank.pid, number)
+            except ProcessLookupError:  # it has just ended, or does not lead a group yet
+                rank.kill()
 
     def wait(self, timeout=600):
         deadline = time.monotonic() + timeout

@@ -109,21 +109,23 @@ class Submitted:
     def output(self):
         return self.log.read_text() if self.log.exists() else ""
 
+    def explain(self):
+        return f"{self.output}\n{(self.cluster.folder / 'ctld.log').read_text()[-2000:]}"
+
     def field(self, name):
         return re.findall(rf"\b{name}=(\S+)", self.cluster(f"scontrol show job {self.id}"))
 
     def reaches(self, state):
-        until(lambda: set(self.field("JobState")) <= {state, "FAILED"}, lambda: self.output)
-        assert set(self.field("JobState")) == {state}, self.output
+        until(lambda: set(self.field("JobState")) <= {state, "FAILED"}, self.explain)
+        assert set(self.field("JobState")) == {state}, self.explain()
 
     def trains(self, start):
-        until(
-            lambda: re.search(r"step \d+/", "".join(self.output.split("\ntraining ")[start:][:1])), lambda: self.output
-        )
+        until(lambda: re.search(r"step \d+/", "".join(self.output.split("\ntraining ")[start:][:1])), self.explain)
 
     def skip_the_wait(self):
         self.reaches("PENDING")
-        self.cluster(f"scontrol update JobId={self.id} StartTime=now")
+        # Not at once: a node refuses a job that starts in the same second in which its last credential was revoked.
+        self.cluster(f"scontrol update JobId={self.id} StartTime=now+2seconds")
 
 
 @pytest.fixture(scope="module")
