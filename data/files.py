@@ -76,7 +76,7 @@ def _retrying(url: str, action: Callable[[Any, str], T]) -> T:
             may_pass = scheme or getattr(error, "errno", None) in (errno.EIO, errno.ESTALE)
             if isinstance(error, LASTING) or not may_pass:
                 raise
-            if not delays and not (scheme and time.monotonic() < start + patience):
+            if not delays and not (scheme and scheme in _answered and time.monotonic() < start + patience):
                 raise OSError(getattr(error, "errno", None), first_line(error)) from None
             if len(delays) == 1 and scheme and patience and time.monotonic() > _warned[0] + patience:
                 _warned[0] = time.monotonic()
@@ -88,7 +88,7 @@ def _retrying(url: str, action: Callable[[Any, str], T]) -> T:
 
 
 def lose_patience() -> None:
-    """From now on, do not wait for the end of an outage."""
+    """Stop waiting for the end of an outage, in every thread, until a server answers again."""
     _answered.clear()
 
 

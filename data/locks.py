@@ -104,8 +104,9 @@ def hold(folder: str) -> Iterator[None]:
         yield
     finally:
         released.set()
-        thread.join(BEAT)
         files.lose_patience()
+        thread.join(PATIENCE)  # a write that is under way would bring the file back
+        files.lose_patience()  # that write's success has restored it
         with suppress(OSError, UserError):
             files.remove(url)
             for empty in made:  # a run that never started leaves nothing behind

@@ -8,6 +8,7 @@ import os
 import shutil
 import socket
 import subprocess
+import threading
 import time
 import weakref
 from pathlib import Path
@@ -18,7 +19,7 @@ from fsspec.asyn import AsyncFileSystem
 from fsspec.implementations.memory import MemoryFileSystem
 from harness import RECIPES, ROOT, Job, assert_identical, before_update, column, demo, evaluation, saved_steps
 
-from data import convert, files, imagesets, shards
+from data import convert, files, imagesets, locks, shards
 from data.errors import UserError
 from data.order import Order
 from data.views import Views
@@ -205,8 +206,6 @@ def store():
 
 @pytest.mark.parametrize("kind", ["shards", "folder"])
 def test_a_batchs_reads_overlap(store, monkeypatch, kind):
-    import threading
-
     source = imagesets.Sharded(f"{store}/shards", False) if kind == "shards" else imagesets.Folder(f"{store}/folder")
     read, everyone = MemoryFileSystem.cat_file, threading.Barrier(16, timeout=30)  # no read ends before all have begun
     monkeypatch.setattr(
@@ -252,3 +251,38 @@ def test_a_manifest_opens_without_touching_its_shards(store, monkeypatch, tmp_pa
     for number, message in [(0, "00000.tar does not exist"), (2, "write the manifest again")]:
         with pytest.raises(UserError, match=message):
             source.read(number, 0)
+
+
+def test_a_slow_sign_of_life_does_not_bring_back_a_released_lock(store, monkeypatch):
+    upload, begun, ended = MemoryFileSystem.mv, threading.Event(), threading.Event()
+
+    def slow(*args, **kwargs):
+        begun.set()
+        time.sleep(0.5)
+        upload(*args, **kwargs)
+        ended.set()
+
+    monkeypatch.setattr(locks, "BEAT", 0.01)
+    with locks.hold(store):
+        monkeypatch.setattr(MemoryFileSystem, "mv", slow)
+        assert begun.wait(30)
+    assert ended.wait(30) and not files.exists(f"{store}/LOCK")
+
+
+def test_releasing_a_lock_does_not_wait_for_the_end_of_an_outage(store, monkeypatch):
+    tries = threading.Semaphore(0)
+
+    def down(*args, **kwargs):
+        tries.release()
+        raise ConnectionError("no answer")
+
+    monkeypatch.setattr(locks, "BEAT", 0.01)
+    monkeypatch.setattr(files, "RETRY_DELAYS", (0.01,))
+    monkeypatch.setenv("NANORECIPES_OUTAGE_SECONDS", "600")
+    threads = set(threading.enumerate())
+    with locks.hold(store):
+        for call in ("info", "cat_file"):
+            monkeypatch.setattr(MemoryFileSystem, call, down)
+        assert all(tries.acquire(timeout=30) for _ in range(5))
+    assert set(threading.enumerate()) <= threads
+    monkeypatch.undo()
