@@ -13,6 +13,7 @@ import uuid
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 from typing import IO, Any, Optional, Tuple, TypeVar
 
@@ -28,6 +29,7 @@ BLOCK = 8 << 20  # bytes of a remote file that are fetched at a time
 READERS = 32  # remote reads in flight for one batch
 
 _answered: set[str] = set()  # schemes
+_patient = ContextVar("patient", default=True)
 _warned = [-math.inf]  # when an outage was last reported
 _ahead: dict[Range, Future[bytes]] = {}
 _clients: set[Any] = set()  # held, or a forked worker would collect its parent's and close the connections they share
@@ -67,7 +69,8 @@ def basename(url: str) -> str:
 def _retrying(url: str, action: Callable[[Any, str], T]) -> T:
     """action(filesystem, path), tried again after errors that may pass. If they do not, it raises an OSError."""
     scheme, delays, start = url.partition("://")[0] if not is_local(url) else "", list(RETRY_DELAYS), time.monotonic()
-    patience = float(os.environ.get("NANORECIPES_OUTAGE_SECONDS") or OUTAGE_SECONDS) if scheme in _answered else 0
+    waits = scheme in _answered and _patient.get()
+    patience = float(os.environ.get("NANORECIPES_OUTAGE_SECONDS") or OUTAGE_SECONDS) if waits else 0
     while True:
         fs, path = locate(url)
         try:
@@ -76,7 +79,7 @@ def _retrying(url: str, action: Callable[[Any, str], T]) -> T:
             may_pass = scheme or getattr(error, "errno", None) in (errno.EIO, errno.ESTALE)
             if isinstance(error, LASTING) or not may_pass:
                 raise
-            if not delays and not (scheme and scheme in _answered and time.monotonic() < start + patience):
+            if not delays and not (scheme and time.monotonic() < start + patience):
                 raise OSError(getattr(error, "errno", None), first_line(error)) from None
             if len(delays) == 1 and scheme and patience and time.monotonic() > _warned[0] + patience:
                 _warned[0] = time.monotonic()
@@ -87,9 +90,14 @@ def _retrying(url: str, action: Callable[[Any, str], T]) -> T:
             return result
 
 
-def lose_patience() -> None:
-    """Stop waiting for the end of an outage, in every thread, until a server answers again."""
-    _answered.clear()
+@contextmanager
+def impatient() -> Iterator[None]:
+    """Within this, the calling thread retries as usual, but does not wait for the end of an outage."""
+    before = _patient.set(False)
+    try:
+        yield
+    finally:
+        _patient.reset(before)
 
 
 def _reading(url: str, action: Callable[[Any, str], T]) -> T:

@@ -87,7 +87,7 @@ def hold(folder: str) -> Iterator[None]:
 
     def stay_alive() -> None:
         while not released.wait(BEAT):
-            with suppress(OSError, UserError):
+            with suppress(OSError, UserError), files.impatient():  # the next beat tries again
                 if (_read(url) or owner)["token"] != token:  # two started at once, or this one was frozen for a while
                     print(f"error: another run has taken over {folder}; this one ends", file=sys.stderr, flush=True)
                     os._exit(1)
@@ -104,10 +104,8 @@ def hold(folder: str) -> Iterator[None]:
         yield
     finally:
         released.set()
-        files.lose_patience()
         thread.join(PATIENCE)  # a write that is under way would bring the file back
-        files.lose_patience()  # that write's success has restored it
-        with suppress(OSError, UserError):
+        with suppress(OSError, UserError), files.impatient():
             files.remove(url)
             for empty in made:  # a run that never started leaves nothing behind
                 empty.rmdir()
