@@ -1291,12 +1291,12 @@ def main(argv: Sequence[str] | None = None) -> None:
         if cfg.device == "ipu" and cfg.mode != "train":
             common.say(f"--mode {cfg.mode} runs on the host, in fp32")
             cfg.device, cfg.precision = "cpu", "fp32"
+        if cfg.data_path == str(DEMO) and not DEMO.exists():
+            write_demo()
         stop = common.StopRequest(cfg.out_dir, listen=cfg.mode == "train")
         processes = common.processes("cpu" if cfg.device == "ipu" else cfg.device, cfg.dist_url)
         with stop, processes as device, common.exclusive(cfg.out_dir, cfg.mode):
             cfg.precision = common.pick_precision(cfg.precision, device)
-            if cfg.data_path == str(DEMO) and not DEMO.exists():
-                write_demo()
             if cfg.mode == "train":
                 train(cfg, device, stop)
             elif cfg.mode == "eval":

@@ -2115,13 +2115,13 @@ def main(argv: Sequence[str] | None = None) -> None:
         cfg = stages[-1]
         if cfg.offline:
             os.environ.update(HF_HUB_OFFLINE="1", WANDB_MODE="offline")
+        if any(str(DEMO) in str(value) for value in vars(cfg).values()) and not DEMO.exists():
+            write_demo()
         top = cfg.out_dir.removesuffix("/finetune") if TASKS[cfg.task].domain else cfg.out_dir
         stop = common.StopRequest(top, listen=stages[0].mode == "train")
         with stop, common.processes(cfg.device, cfg.dist_url) as device, common.exclusive(top, stages[0].mode):
             for stage in stages:
                 stage.precision = common.pick_precision(stage.precision, device)
-            if any(str(DEMO) in str(value) for value in vars(cfg).values()) and not DEMO.exists():
-                write_demo()
             run_stages(stages, top, device, stop)
 
 

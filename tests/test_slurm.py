@@ -162,7 +162,7 @@ def test_a_job_survives_a_warning_and_a_pre_emption_and_other_jobs_end_as_they_s
     assert (run / "DONE").exists() and len(rows(run)) == steps
 
     again = Submitted(cluster, tmp_path / "a", flags)
-    until(lambda: "after update" in again.output, lambda: again.output)
+    until(lambda: "after update" in again.output, again.explain)
     cluster(f"scancel --batch --signal USR1 {again.id}", check=False)  # a warning does not requeue a run that is DONE
     again.reaches("COMPLETED")
     assert again.field("Restarts") == ["0"]
