@@ -32,13 +32,15 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 if TYPE_CHECKING or not __package__:  # a plain file in a clone
-    from data import checkpoints, files, locks, metrics, text
+    from data.batching.order import Tally, check_corruption, generator
     from data.errors import UserError, blame, some
-    from data.order import Tally, check_corruption, generator
+    from data.formats import files, text
+    from data.run import checkpoints, locks, metrics
 else:  # installed as nanorecipes
-    from .data import checkpoints, files, locks, metrics, text
+    from .data.batching.order import Tally, check_corruption, generator
     from .data.errors import UserError, blame, some
-    from .data.order import Tally, check_corruption, generator
+    from .data.formats import files, text
+    from .data.run import checkpoints, locks, metrics
 
 T = TypeVar("T")
 

@@ -35,28 +35,36 @@ from torch import Tensor, nn
 
 if TYPE_CHECKING or not __package__:  # a plain file in a clone
     import common
-    from data import batches, boxes, checkpoints, covlm, crops, fewshot, files, images, layouts, openflamingo
-    from data import pointing, shape_phrases, shapes, text, weights
-    from data.batches import Batch
+    from data import boxes, shapes
+    from data.batching import crops
+    from data.batching.order import Tally, generator, subset
+    from data.batching.packing import Runs
     from data.errors import Rejected, UserError, blame, exit_on_user_error
-    from data.marks import MAX_BOXES, Marks, Style, Writer
-    from data.order import Tally, generator, subset
-    from data.packing import Runs
-    from data.rows import Regions, RowBuilder, Rows, squash
-    from data.sequences import IMAGE, DocumentRules, Vocabulary
-    from data.streams import BatchBuilder, Reader, Stream
+    from data.flamingo import batches, evals as fewshot, original as openflamingo
+    from data.flamingo.batches import Batch
+    from data.flamingo.samples import IMAGE, DocumentRules, Vocabulary
+    from data.flamingo.streams import BatchBuilder, Reader, Stream
+    from data.formats import files, images, layouts, text, weights
+    from data.grounded import demo as shape_phrases, evals as pointing, original as covlm
+    from data.grounded.batches import Regions, RowBuilder, Rows, squash
+    from data.grounded.samples import MAX_BOXES, Marks, Style, Writer
+    from data.run import checkpoints
 else:  # installed as nanorecipes
     from . import common
-    from .data import batches, boxes, checkpoints, covlm, crops, fewshot, files, images, layouts, openflamingo
-    from .data import pointing, shape_phrases, shapes, text, weights
-    from .data.batches import Batch
+    from .data import boxes, shapes
+    from .data.batching import crops
+    from .data.batching.order import Tally, generator, subset
+    from .data.batching.packing import Runs
     from .data.errors import Rejected, UserError, blame, exit_on_user_error
-    from .data.marks import MAX_BOXES, Marks, Style, Writer
-    from .data.order import Tally, generator, subset
-    from .data.packing import Runs
-    from .data.rows import Regions, RowBuilder, Rows, squash
-    from .data.sequences import IMAGE, DocumentRules, Vocabulary
-    from .data.streams import BatchBuilder, Reader, Stream
+    from .data.flamingo import batches, evals as fewshot, original as openflamingo
+    from .data.flamingo.batches import Batch
+    from .data.flamingo.samples import IMAGE, DocumentRules, Vocabulary
+    from .data.flamingo.streams import BatchBuilder, Reader, Stream
+    from .data.formats import files, images, layouts, text, weights
+    from .data.grounded import demo as shape_phrases, evals as pointing, original as covlm
+    from .data.grounded.batches import Regions, RowBuilder, Rows, squash
+    from .data.grounded.samples import MAX_BOXES, Marks, Style, Writer
+    from .data.run import checkpoints
 
 # Shapes: B rows, T tokens in a row, N tokens in a batch, S those that see an image, M targets, I images,
 # P patches, L latents, H heads, D language width, Dv vision width, V vocabulary.

@@ -25,22 +25,28 @@ from torch import Tensor, nn
 
 if TYPE_CHECKING or not __package__:  # a plain file in a clone
     import common
-    from data import checkpoints, completions, files, gpt2, shapes, text, weights
-    from data.completions import Batch, BatchBuilder, Encoder, Table
+    from data import shapes
+    from data.batching.order import Order
+    from data.batching.packing import Runs
     from data.errors import UserError, blame, exit_on_user_error
-    from data.order import Order
-    from data.packing import Runs
-    from data.pairs import Pair, Source
-    from data.references import References, first_paragraph
+    from data.formats import files, text, weights
+    from data.lora import batches as completions, original as gpt2
+    from data.lora.batches import Batch, BatchBuilder, Encoder, Table
+    from data.lora.evals import References, first_paragraph
+    from data.lora.samples import Pair, Source
+    from data.run import checkpoints
 else:  # installed as nanorecipes
     from . import common
-    from .data import checkpoints, completions, files, gpt2, shapes, text, weights
-    from .data.completions import Batch, BatchBuilder, Encoder, Table
+    from .data import shapes
+    from .data.batching.order import Order
+    from .data.batching.packing import Runs
     from .data.errors import UserError, blame, exit_on_user_error
-    from .data.order import Order
-    from .data.packing import Runs
-    from .data.pairs import Pair, Source
-    from .data.references import References, first_paragraph
+    from .data.formats import files, text, weights
+    from .data.lora import batches as completions, original as gpt2
+    from .data.lora.batches import Batch, BatchBuilder, Encoder, Table
+    from .data.lora.evals import References, first_paragraph
+    from .data.lora.samples import Pair, Source
+    from .data.run import checkpoints
 
 # Shapes: B rows, T tokens in a row, N tokens in a batch, M targets, K beams, S cached tokens, H heads, D width,
 # r rank, V vocabulary.

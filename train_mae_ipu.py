@@ -29,16 +29,24 @@ from torch import Tensor, nn
 
 if TYPE_CHECKING or not __package__:  # a plain file in a clone
     import common
-    from data import checkpoints, crops, files, images, imagesets, mae, metrics, pictures, shapes, text, weights
+    from data import shapes
+    from data.batching import crops
+    from data.batching.order import Order, Tally, generator
     from data.errors import UserError, blame, exit_on_user_error, first_line
-    from data.order import Order, Tally, generator
-    from data.views import Batch, Items, Views
+    from data.formats import files, images, text, vit, weights
+    from data.mae import original as mae, samples as imagesets
+    from data.mae.batches import Batch, Items, Views
+    from data.run import checkpoints, metrics, pictures
 else:  # installed as nanorecipes
     from . import common
-    from .data import checkpoints, crops, files, images, imagesets, mae, metrics, pictures, shapes, text, weights
+    from .data import shapes
+    from .data.batching import crops
+    from .data.batching.order import Order, Tally, generator
     from .data.errors import UserError, blame, exit_on_user_error, first_line
-    from .data.order import Order, Tally, generator
-    from .data.views import Batch, Items, Views
+    from .data.formats import files, images, text, vit, weights
+    from .data.mae import original as mae, samples as imagesets
+    from .data.mae.batches import Batch, Items, Views
+    from .data.run import checkpoints, metrics, pictures
 
 # Shapes: B images, L patches, K visible ones, T tokens, P values in a patch, H heads, D width, Dd the decoder's width.
 
@@ -679,7 +687,7 @@ def build_model(cfg: Config, start: Start) -> Any:
         required = {name for name in own if not name.startswith(("head.", "fc_norm."))}
     for name in {"pos_embed", "decoder_pos_embed"} & set(state) & set(own):
         if state[name].shape != own[name].shape and state[name].shape[2:] == own[name].shape[2:]:  # another image size
-            state[name] = own[name] if cfg.task == "pretrain" else mae.resize_positions(state[name], model.grid)
+            state[name] = own[name] if cfg.task == "pretrain" else vit.resize_positions(state[name], model.grid)
     common.load_weights(model, state, required, start.path, partial)
     read_foreign.cache_clear()
     return model

@@ -27,32 +27,34 @@ from torch import Tensor, nn
 
 if TYPE_CHECKING or not __package__:  # a plain file in a clone
     import common
-    from data import boxes, checkpoints, files, groups, images, metrics, pictures, scores, shape_tasks, taskfiles
-    from data import towers, weights, xvlm, xvlm_yaml
-    from data import text as texts
+    from data import boxes, scores
+    from data.batching.order import Tally, generator, subset
+    from data.batching.packing import Ragged, Runs, beside
     from data.errors import UserError, blame, exit_on_user_error
-    from data.examples import Layout, Reader
-    from data.groups import COUNTS, Batch, Request, Source
-    from data.lines import Lines
-    from data.order import Tally, generator, subset
-    from data.packing import Ragged, Runs, beside
-    from data.rewards import Reward
-    from data.taskfiles import Entry, as_list
-    from data.wordpieces import Masking, Vocabulary, clean_caption
+    from data.formats import files, images, taskfiles, text as texts, weights
+    from data.formats.lines import Lines
+    from data.formats.taskfiles import Entry, as_list
+    from data.run import checkpoints, metrics, pictures
+    from data.xvlm import batches as groups, demo as shape_tasks, flags as xvlm_yaml, original as xvlm, towers
+    from data.xvlm.batches import COUNTS, Batch, Request, Source
+    from data.xvlm.evals import Reward
+    from data.xvlm.samples import Layout, Reader
+    from data.xvlm.wordpieces import Masking, Vocabulary, clean_caption
 else:  # installed as nanorecipes
     from . import common
-    from .data import boxes, checkpoints, files, groups, images, metrics, pictures, scores, shape_tasks, taskfiles
-    from .data import towers, weights, xvlm, xvlm_yaml
-    from .data import text as texts
+    from .data import boxes, scores
+    from .data.batching.order import Tally, generator, subset
+    from .data.batching.packing import Ragged, Runs, beside
     from .data.errors import UserError, blame, exit_on_user_error
-    from .data.examples import Layout, Reader
-    from .data.groups import COUNTS, Batch, Request, Source
-    from .data.lines import Lines
-    from .data.order import Tally, generator, subset
-    from .data.packing import Ragged, Runs, beside
-    from .data.rewards import Reward
-    from .data.taskfiles import Entry, as_list
-    from .data.wordpieces import Masking, Vocabulary, clean_caption
+    from .data.formats import files, images, taskfiles, text as texts, weights
+    from .data.formats.lines import Lines
+    from .data.formats.taskfiles import Entry, as_list
+    from .data.run import checkpoints, metrics, pictures
+    from .data.xvlm import batches as groups, demo as shape_tasks, flags as xvlm_yaml, original as xvlm, towers
+    from .data.xvlm.batches import COUNTS, Batch, Request, Source
+    from .data.xvlm.evals import Reward
+    from .data.xvlm.samples import Layout, Reader
+    from .data.xvlm.wordpieces import Masking, Vocabulary, clean_caption
 
 # Shapes: B rows of text, T tokens in a row, M tokens in all rows, I images, N tokens of an image, G patches a side,
 # H heads, D text width, Dv vision width, E width of the shared space, V vocabulary.

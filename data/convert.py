@@ -17,11 +17,11 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 
-from . import files, idx, images, layouts, text
+from .batching.order import subset
 from .errors import Rejected, UserError, exit_on_user_error
-from .lines import Lines
-from .order import subset
-from .shards import MANIFEST, SUFFIXES, expand_braces, write_shards
+from .formats import files, idx, images, layouts, text
+from .formats.lines import Lines
+from .formats.shards import MANIFEST, SUFFIXES, expand_braces, write_shards
 
 IMAGE_COLUMNS = ("file_name", "image", "image_path", "file_path", "file", "path")
 TEXT_COLUMNS = ("caption", "text", "captions")

@@ -18,11 +18,13 @@ from typing import Any
 
 import numpy as np
 
-from . import boxes, files, images, layouts, pickles, pointing, text, weights
+from . import boxes
+from .batching.order import subset
 from .convert import skip, write_all
 from .errors import Rejected, UserError, exit_on_user_error
-from .order import subset
-from .shards import Shards
+from .formats import files, images, layouts, pickles, text, weights
+from .formats.shards import Shards
+from .grounded import evals as pointing
 
 Samples = Iterator[dict[str, bytes]]
 OTHER_NAMES = {  # what captions call COCO's categories, besides their names

@@ -22,10 +22,10 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from . import files, images, layouts, text
+from .batching.order import subset
 from .convert import skip
 from .errors import Rejected, UserError, exit_on_user_error
-from .order import subset
+from .formats import files, images, layouts, text
 
 Entries = Iterator[dict[str, Any]]
 ANSWERS = 3128  # as many as the original's list has

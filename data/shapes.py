@@ -16,9 +16,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image, ImageDraw
 
-from . import images
-from .order import generator
-from .shards import write_shards
+from .batching.order import generator
+from .formats import images
+from .formats.shards import write_shards
 
 SIZE = 32  # pixels on a side
 COLOURS = {
@@ -81,6 +81,16 @@ OUTLINES: dict[str, list[tuple[float, float]]] = {  # in the unit square
     "triangle": [(0.5, 0), (1, 1), (0, 1)],
     "cross": _ARM + [(1 - u, 1 - v) for u, v in _ARM],
 }
+
+
+def draw_scenes(count: int, distinct: bool, rng: np.random.RandomState) -> list[Scene]:
+    """The two things of a scene differ in colour, so that a name tells them apart."""
+    scenes: dict[Any, Scene] = {}
+    while len(scenes) < count:
+        scene = Scene.draw(rng)
+        if scene.top.colour != scene.bottom.colour:
+            scenes[scene.caption if distinct else len(scenes)] = scene
+    return list(scenes.values())
 
 
 def _document(scenes: list[Scene], pngs: list[bytes]) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from data import checkpoints
+from data.run import checkpoints
 
 ROOT = Path(__file__).parents[1]
 FIXTURES = Path(os.environ.get("NANORECIPES_FIXTURES") or ROOT.parent / "shared").absolute()

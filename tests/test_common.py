@@ -7,8 +7,8 @@ import torch
 from harness import ROOT
 
 import common
-from data import checkpoints
 from data.errors import UserError
+from data.run import checkpoints
 
 
 @pytest.mark.parametrize(
@@ -92,7 +92,7 @@ def test_a_newer_format_is_refused_not_taken_for_damage(tmp_path):
 
 
 def test_shared_code_is_python_38_and_keeps_to_the_layout():
-    for path in [ROOT / "common.py", *ROOT.glob("data/*.py")]:
+    for path in [ROOT / "common.py", *ROOT.glob("data/**/*.py")]:
         tree = ast.parse(path.read_text(), feature_version=(3, 8))
         imported = {
             alias.name

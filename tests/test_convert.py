@@ -5,8 +5,9 @@ import pytest
 from harness import fixture
 from PIL import Image
 
-from data import convert, images, layouts
-from data.shards import Shards
+from data import convert
+from data.formats import images, layouts
+from data.formats.shards import Shards
 
 PNGS = [images.encode(Image.new("RGB", (2, 2), (i, 0, 0))) for i in range(3)]
 

@@ -38,7 +38,7 @@ def test_one_package_with_every_script_and_nothing_else(installed, kind):
     assert {path.name for path in site.iterdir() if "dist-info" not in path.name} == {"nanorecipes", "bin"}
     shipped = {path.relative_to(site / "nanorecipes"): path.read_bytes() for path in site.rglob("*.py")}
     assert shipped == {
-        path.relative_to(ROOT): path.read_bytes() for path in [*ROOT.glob("*.py"), *ROOT.glob("data/*.py")]
+        path.relative_to(ROOT): path.read_bytes() for path in [*ROOT.glob("*.py"), *ROOT.glob("data/**/*.py")]
     }
 
 

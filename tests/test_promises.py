@@ -16,7 +16,8 @@ from harness import assert_identical, before_update, column, demo, evaluation, r
 from kill import kill_often
 
 import common
-from data import checkpoints, files, locks
+from data.formats import files
+from data.run import checkpoints, locks
 
 FSDP = "--parallel fsdp"
 

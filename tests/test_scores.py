@@ -4,8 +4,9 @@ from statistics import fmean
 import pytest
 from harness import fixture
 
-from data import fewshot, scores
-from data.layouts import Item
+from data import scores
+from data.flamingo import evals as fewshot
+from data.formats.layouts import Item
 
 
 @pytest.mark.golden

@@ -15,7 +15,7 @@ pytestmark = [pytest.mark.sdk, pytest.mark.skipif(not PYTHON.exists(), reason="r
 
 @pytest.mark.parametrize(
     "selection",
-    [["test_mae_ipu.py"], ["test_promises.py", "test_command_line.py", "test_mae.py", "-k", ON_TORCH]],
+    [["mae/test_mae_ipu.py"], ["test_promises.py", "test_command_line.py", "mae/test_mae.py", "-k", ON_TORCH]],
     ids=["ipu", "torch"],
 )
 def test_passes_under_the_sdks_versions(selection, tmp_path):

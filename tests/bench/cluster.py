@@ -9,7 +9,7 @@ import torch
 import train_flamingo as flamingo
 import train_mae_ipu as mae
 import train_xvlm as xvlm
-from data import towers
+from data.xvlm import towers
 
 VIT_L = 303_000_000
 RANKS = (8, 64, 512)

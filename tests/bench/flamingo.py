@@ -20,8 +20,9 @@ import torch
 
 import common
 import train_flamingo as flamingo
-from data import batches, sequences, weights
 from data.errors import UserError
+from data.flamingo import batches, samples as sequences
+from data.formats import weights
 
 SLOTS, DOCUMENT = 6, 256
 CASES = {  # the captions' lengths, and where a document's images stand

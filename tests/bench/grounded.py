@@ -20,9 +20,10 @@ import torch.nn.functional as F
 
 import common
 import train_flamingo as flamingo
-from data import shapes, weights
-from data.order import generator
-from data.rows import lay_out
+from data import shapes
+from data.batching.order import generator
+from data.formats import weights
+from data.grounded.batches import lay_out
 
 LENGTH, CAPTIONS, NAMES = 900, 3, ["laion", "pile"]
 

@@ -16,10 +16,11 @@ import torch
 
 import common
 import train_lora_gpt2 as lora
-from data import completions, gpt2, weights
+from data.batching.order import subset
 from data.errors import UserError
-from data.order import subset
-from data.pairs import Source
+from data.formats import weights
+from data.lora import batches as completions, original as gpt2
+from data.lora.samples import Source
 
 BATCH, BEAMS, PROMPTS, NEW_TOKENS = 8, 10, 4, 24
 

@@ -19,9 +19,11 @@ from PIL import Image
 
 import common
 import train_mae_ipu as recipe
-from data import crops, imagesets, mae, weights
-from data.order import Order, Tally, generator
-from data.views import Batch, Views
+from data.batching import crops
+from data.batching.order import Order, Tally, generator
+from data.formats import weights
+from data.mae import original as mae, samples as imagesets
+from data.mae.batches import Batch, Views
 
 BATCH, LR, PHOTOS = 8, 1e-4, 256
 

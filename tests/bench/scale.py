@@ -18,9 +18,12 @@ from pathlib import Path
 import compare  # noqa: F401 (it puts the repository on the path)
 
 import train_lora_gpt2
-from data import completions, imagesets, lines, shapes, shards
-from data.order import Order, generator
-from data.pairs import Source
+from data import shapes
+from data.batching.order import Order, generator
+from data.formats import lines, shards
+from data.lora import batches as completions
+from data.lora.samples import Source
+from data.mae import samples as imagesets
 
 PNG = shapes.Scene.draw(generator(0)).png()
 

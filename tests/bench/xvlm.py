@@ -18,11 +18,13 @@ import torch.nn.functional as F
 
 import common
 import train_xvlm as recipe
-from data import boxes, groups, layouts, text, towers
-from data.examples import Row
-from data.order import generator, subset
-from data.packing import Ragged
-from data.wordpieces import Masking, Vocabulary, clean_caption
+from data import boxes
+from data.batching.order import generator, subset
+from data.batching.packing import Ragged
+from data.formats import layouts, text
+from data.xvlm import batches as groups, towers
+from data.xvlm.samples import Row
+from data.xvlm.wordpieces import Masking, Vocabulary, clean_caption
 
 PADDED, MASKS = 40, 8
 STAND_IN = SimpleNamespace(mask=103, pieces=range(30522), continues=np.zeros(30522, bool))

@@ -1,0 +1,102 @@
+"""Crops of images for training and evaluation, as uint8 (size, size, 3). All chance comes from the given generator."""
+
+from __future__ import annotations
+
+import math
+import random
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from PIL import Image
+
+from ..errors import UserError
+from ..formats import images
+
+MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # ImageNet's
+ASPECTS = (3 / 4, 4 / 3)
+
+
+def random_box(width: int, height: int, least_area: float, rng: np.random.RandomState) -> tuple[int, int, int, int]:
+    """(left, top, right, bottom), distributed as torchvision's RandomResizedCrop."""
+    for _ in range(10):
+        area = width * height * rng.uniform(least_area, 1)
+        aspect = math.exp(rng.uniform(math.log(ASPECTS[0]), math.log(ASPECTS[1])))
+        w, h = round(math.sqrt(area * aspect)), round(math.sqrt(area / aspect))
+        if 0 < w <= width and 0 < h <= height:
+            left, top = rng.randint(width - w + 1), rng.randint(height - h + 1)
+            return left, top, left + w, top + h
+    w, h = min(width, round(height * ASPECTS[1])), min(height, round(width / ASPECTS[0]))
+    return (width - w) // 2, (height - h) // 2, (width + w) // 2, (height + h) // 2
+
+
+@lru_cache(1)
+def _torch_resizes_bytes() -> bool:
+    return torch.__version__ >= "2.2" and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+
+
+def resize(image: Image.Image, size: int) -> np.ndarray:
+    """Bicubic, with antialiasing. torch's AVX kernel follows Pillow's arithmetic and is several times as fast."""
+    if not _torch_resizes_bytes() or size < 64:
+        return np.asarray(image.resize((size, size), Image.Resampling.BICUBIC))
+    pixels = torch.from_numpy(np.array(image)).permute(2, 0, 1)[None]
+    return F.interpolate(pixels, (size, size), mode="bicubic", antialias=True)[0].permute(1, 2, 0).numpy()
+
+
+def random_crop(image: Image.Image, size: int, least_area: float, rng: np.random.RandomState) -> np.ndarray:
+    return resize(image.crop(random_box(*image.size, least_area, rng)), size)
+
+
+def mirror(pixels: np.ndarray) -> np.ndarray:
+    return np.asarray(Image.fromarray(pixels).transpose(Image.Transpose.FLIP_LEFT_RIGHT))
+
+
+def centre_crop(image: Image.Image, size: int, share: float) -> np.ndarray:
+    """The short side is resized to size / share, and the middle is cut out."""
+    whole = int(size / share)
+    margin = round((whole - size) / 2)
+    return images.centre_square(image, whole).transpose(1, 2, 0)[margin : margin + size, margin : margin + size]
+
+
+def seed_timm(rng: np.random.RandomState) -> None:
+    """timm's augmentations draw from the global generators."""
+    seed = int(rng.randint(2**31))
+    random.seed(seed)
+    np.random.seed(seed)
+
+
+@lru_cache(4)
+def _policy(name: str, size: int) -> Any:
+    from timm.data.auto_augment import rand_augment_transform
+
+    fill = tuple(round(255 * value) for value in MEAN)
+    options = {"translate_const": int(size * 0.45), "img_mean": fill, "interpolation": Image.Resampling.BICUBIC}
+    try:
+        return rand_augment_transform(name, options)
+    except (AssertionError, ValueError):
+        raise UserError(f"{name} is not a RandAugment policy, such as rand-m9-mstd0.5-inc1") from None
+
+
+def check_policy(policy: str) -> None:
+    if policy:
+        _policy(policy, 224)
+
+
+def rand_augment(pixels: np.ndarray, policy: str, rng: np.random.RandomState) -> np.ndarray:
+    seed_timm(rng)
+    return np.asarray(_policy(policy, len(pixels))(Image.fromarray(pixels)))
+
+
+def erase(pixels: np.ndarray, rng: np.random.RandomState) -> np.ndarray:
+    """Random erasing (Zhong et al. 2020): a box gets noise that is standard normal once normalised, as bytes allow."""
+    pixels, size = pixels.copy(), len(pixels)
+    for _ in range(10):
+        area, aspect = size * size * rng.uniform(0.02, 1 / 3), math.exp(rng.uniform(-1, 1) * math.log(0.3))
+        h, w = round(math.sqrt(area * aspect)), round(math.sqrt(area / aspect))
+        if h < size and w < size:
+            top, left = rng.randint(size - h + 1), rng.randint(size - w + 1)
+            pixels[top : top + h, left : left + w] = (255 * rng.normal(MEAN, STD, (h, w, 3))).round().clip(0, 255)
+            break
+    return pixels

@@ -1,0 +1,1 @@
+"""What train_flamingo.py reads and writes."""

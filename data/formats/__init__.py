@@ -1,0 +1,1 @@
+"""File formats: storage, text, images, shards and other projects' weights."""

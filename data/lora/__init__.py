@@ -1,0 +1,1 @@
+"""What train_lora_gpt2.py reads and writes."""

@@ -1,0 +1,104 @@
+"""Generated text beside its references: grouping by context, the official scorers' files, and the scores."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any
+
+from .. import scores
+from ..batching.order import subset
+from ..errors import UserError
+from ..formats import files, text
+from .batches import Encoder
+from .samples import Pair
+
+
+def first_paragraph(content: str) -> str:
+    return content.split("<|endoftext|>")[0].split("\n\n")[0].strip()
+
+
+@dataclass
+class References:
+    """The rows of a file, grouped in order of first appearance. One text is generated for each group."""
+
+    pairs: list[Pair]
+    groups: list[list[int]]  # row numbers
+    benchmark: str
+    count: int  # references kept for each group, in WebNLG and DART
+    tokenize: bool
+    lower: bool
+
+    @staticmethod
+    def group(pairs: list[Pair], only: str, ids_file: str, limit: int) -> list[list[int]]:
+        """By context, or by the ids in a file of one a row. `only` is "all", or WebNLG's "seen" or "unseen"."""
+        keys = [str(pair.context) for pair in pairs]
+        if ids_file:
+            keys = text.read_text(ids_file).split()
+            if len(keys) != len(pairs):
+                raise UserError(f"--ref_unique_file: {ids_file} has {len(keys)} ids for {len(pairs)} rows")
+        groups: dict[str, list[int]] = {}
+        for number, (key, pair) in enumerate(zip(keys, pairs)):
+            if only == "all" or pair.seen == (only == "seen"):
+                groups.setdefault(key, []).append(number)
+        if not groups:
+            raise UserError(f'--filter {only} leaves no rows; it needs WebNLG, or rows with a "cate" field')
+        ordered = list(groups.values())
+        return [ordered[i] for i in sorted(subset(len(ordered), limit))]
+
+    def prompts(self, encoder: Encoder) -> list[list[int]]:
+        return [context for context, _ in encoder.encode([self.pairs[rows[-1]] for rows in self.groups])]
+
+    def write_ids(self, url: str, predictions: Sequence[list[int]], length: int) -> None:
+        """The original's output of the beam search: one line for each row, padded with zeros."""
+        rows = sorted(
+            (row, ids + [0] * (length - len(ids))) for rows, ids in zip(self.groups, predictions) for row in rows
+        )
+        _write_lines(url, [json.dumps({"id": row, "predict": ids}) for row, ids in rows])
+
+    def read_ids(self, url: str) -> list[list[int]]:
+        """From such a file, each group's last prediction."""
+        owner = {row: number for number, rows in enumerate(self.groups) for row in rows}
+        found: dict[int, list[int]] = {}
+        for where, (row, ids) in text.read_columns(url, ["id"], ["predict"]):
+            if not (isinstance(row, int) and isinstance(ids, list) and all(isinstance(i, int) and i >= 0 for i in ids)):
+                raise UserError(f'{where}: expected a row number as "id" and token ids as "predict"')
+            if row in owner:
+                found[owner[row]] = ids
+        missing = [rows[0] for number, rows in enumerate(self.groups) if number not in found]
+        if missing:
+            raise UserError(f"{url} has no prediction for {self.pairs[missing[0]].where}")
+        return [found[number] for number in range(len(self.groups))]
+
+    def _clean(self, content: Any, encoder: Encoder) -> str:
+        content = first_paragraph(content if isinstance(content, str) else encoder.decode(content))
+        content = re.sub(r"\W", r" \g<0> ", content) if self.tokenize else content
+        return " ".join((content.lower() if self.lower else content).split())  # one line, or the files would shift
+
+    def score(
+        self, predictions: Sequence[list[int]], encoder: Encoder, pred_url: str, ref_url: str
+    ) -> dict[str, float]:
+        """Writes the files that the official scorers read. `bleu_shuffled` pairs each text with another context."""
+        guesses = [self._clean(ids, encoder) for ids in predictions]
+        truths = [[self._clean(self.pairs[row].completion, encoder) for row in rows] for rows in self.groups]
+        _write_lines(pred_url, guesses)
+        if self.benchmark == "e2e":
+            _write_lines(ref_url, [line for group in truths for line in [*filter(None, group), ""]])
+            style, rest = "e2e", {"nist": scores.nist(guesses, truths), "rouge_l": scores.rouge_l(guesses, truths)}
+            rest["cider"] = fmean(scores.cider(guesses, truths))
+        else:
+            truths = [(group + group[:1] * self.count)[: self.count] for group in truths]
+            for i in range(self.count):
+                _write_lines(files.join(ref_url, f"reference{i}"), [group[i] for group in truths], end="")
+            _write_lines(pred_url, guesses, end="")  # WebNLG's scorer takes a final line feed for one more segment
+            style, rest = "moses", {"ter": scores.ter(guesses, truths)}
+        half = len(guesses) // 2  # neighbouring contexts are alike, so shift far
+        shuffled = scores.bleu(guesses[half:] + guesses[:half], truths, style)
+        return {"bleu": scores.bleu(guesses, truths, style), "bleu_shuffled": shuffled, **rest}
+
+
+def _write_lines(url: str, lines: Sequence[str], end: str = "\n") -> None:
+    files.write_bytes(url, ("\n".join(lines) + end).encode(errors="replace"))

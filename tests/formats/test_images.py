@@ -1,0 +1,60 @@
+import json
+import os
+import struct
+import zlib
+
+import numpy as np
+import pytest
+from harness import fixture
+from PIL import Image
+
+from data.errors import Rejected
+from data.formats import images
+
+
+@pytest.mark.golden
+def test_images_as_scraped():
+    folder = fixture("data", "odd_images")
+    expected = json.loads((folder / "expected.json").read_text())
+    for name, case in expected["files"].items():
+        if case["outcome"] == "skip":
+            with pytest.raises(Rejected, match=f"bad_image.*{name}"):
+                images.read(str(folder / "files" / name))
+            continue
+        image = images.read(str(folder / "files" / name))
+        pixels, (width, height) = np.asarray(image), image.size
+        corner = pixels[: max(1, height // 2), : max(1, width // 2)]
+        assert [width, height] == case["size"], name
+        assert pixels.mean((0, 1)) == pytest.approx(case["mean_rgb"], abs=expected["tolerance"]), name
+        assert corner.mean((0, 1)) == pytest.approx(case["top_left_mean_rgb"], abs=expected["tolerance"]), name
+        assert images.centre_square(image, 32).shape == (3, 32, 32)
+
+
+def test_transparency_and_sixteen_bits():
+    assert images.decode(images.encode(Image.new("LA", (1, 1), (0, 0)))).getpixel((0, 0)) == (255, 255, 255)
+    assert images.decode(images.encode(Image.new("I;16", (1, 1), 257 * 100))).getpixel((0, 0)) == (100, 100, 100)
+
+
+@pytest.mark.parametrize("side", [9000, 90000])
+def test_too_many_pixels_are_refused_from_the_header(side):
+    png = bytearray(images.encode(Image.new("RGB", (1, 1))))
+    png[16:24] = struct.pack(">II", side, side)
+    png[29:33] = struct.pack(">I", zlib.crc32(png[12:29]))
+    with pytest.raises(Rejected, match="too_large"):
+        images.decode(bytes(png))
+
+
+def test_a_huge_file_is_refused_unread(tmp_path):
+    (tmp_path / "a.jpg").touch()
+    os.truncate(tmp_path / "a.jpg", 1 << 40)
+    with pytest.raises(Rejected, match="too_large"):
+        images.read(str(tmp_path / "a.jpg"))
+
+
+def test_geometry_equals_open_clips():
+    transform = pytest.importorskip("open_clip").image_transform(48, is_train=False, mean=(0, 0, 0), std=(1, 1, 1))
+    rng = np.random.RandomState(0)
+    for _ in range(40):
+        image = Image.fromarray(rng.randint(0, 256, (*rng.randint(20, 200, 2), 3), np.uint8))
+        difference = np.abs(images.centre_square(image, 48) - (transform(image).numpy() * 255).round())
+        assert difference.max() == 0
