@@ -1,310 +1,101 @@
-"""What must be right in every recipe. The loops call these functions; nothing here calls a loop back.
+"""What the ranks do together, and what must therefore be right in every recipe. The loops call it; it calls no loop.
 
-Sections: flags, processes, parallelism and precision, loading, the update, checkpoints, logging.
+A rank is one of a run's processes. Every rank makes the same calls into this file, in the same order.
+
+Sections: processes, parallelism and precision, loss terms, the update, evaluation, checkpoints, logging.
 This file also runs on Python 3.8 with torch 2.0.1, so anything newer is imported where it is used.
 """
 
 from __future__ import annotations
 
-import argparse
 import ctypes
 import dataclasses
-import difflib
 import functools
-import hashlib
-import inspect
-import json
 import math
 import os
 import re
 import signal
-import sys
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Dict, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
 from torch.utils.checkpoint import checkpoint
 
 if TYPE_CHECKING or not __package__:  # a plain file in a clone
+    from data import former
+    from data.batching import loader
     from data.batching.order import Tally, check_corruption, generator
+    from data.console import has_terminal, local_rank, rank, say, track, world_size
     from data.errors import UserError, blame, some
-    from data.formats import files, text
-    from data.run import checkpoints, locks, metrics
+    from data.formats import files
+    from data.run import checkpoints, fields, locks, metrics
+    from data.run.fields import AnyConfig
 else:  # installed as nanorecipes
+    from .data import former
+    from .data.batching import loader
     from .data.batching.order import Tally, check_corruption, generator
+    from .data.console import has_terminal, local_rank, rank, say, track, world_size
     from .data.errors import UserError, blame, some
-    from .data.formats import files, text
-    from .data.run import checkpoints, locks, metrics
+    from .data.formats import files
+    from .data.run import checkpoints, fields, locks, metrics
+    from .data.run.fields import AnyConfig
 
 T = TypeVar("T")
 
 # ---------------------------------------------------------------------------------------------------------------------
-# Flags
-
-SWITCH_WORDS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
-PRECISION_NAMES = {"amp": "fp16", "amp_fp16": "fp16", "amp_bf16": "bf16", "amp_bfloat16": "bf16"}
-# How one start of a script runs, as opposed to what the run is. Never taken over from a checkpoint.
-PER_START = """mode out_dir config init init_partial offline device precision parallel zero2 compile wandb
-    tensorboard""".split()
-
-
-@dataclasses.dataclass
-class OldFlag:
-    """A flag of the original script that is not a field of the config."""
-
-    field: str = ""  # the field that it sets
-    value: Any = None  # for a switch: the value that the field gets
-    kind: str = "bool"  # without a field: the type of its value, written as an annotation
-    notice: str = ""  # without a field: why it has no effect. With neither, the recipe finds it among the settings
-    refusal: str = ""  # without a field: what to use instead
-
-
-def no_effect(names: str, notice: str, kind: str = "str") -> dict[str, OldFlag]:
-    """Old flags, between spaces, that are accepted with a notice."""
-    return {name: OldFlag(kind=kind, notice=notice) for name in names.split()}
-
-
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise UserError(f"{message}; see --help")
-
-
-def _choices(literal: str) -> list[str]:
-    return re.findall(r"'([^']*)'", literal.replace('"', "'"))
-
-
-def _convert(value: Any, kind: str, name: str) -> Any:
-    """A flag's or YAML key's value as the field's annotation asks; annotations are read as text, never evaluated."""
-    if kind.endswith(" | None"):
-        return None if str(value).lower() in ("none", "auto") else _convert(value, kind[:-7], name)
-    if kind.startswith("list["):
-        return [_convert(v, kind[5:-1], name) for v in (value if isinstance(value, list) else [value])]
-    word = "" if value is None else str(value)
-    if kind.startswith("Literal["):
-        choices = _choices(kind)
-        word = word if word in choices else PRECISION_NAMES.get(word, word)
-        if word not in choices:
-            raise UserError(f"{name} cannot be {value!r}; choose from {', '.join(choices)}")
-        return word
-    with suppress(ValueError, KeyError, OverflowError):
-        if kind == "bool":
-            return SWITCH_WORDS[word.strip().lower()]
-        if kind == "float" and math.isfinite(float(word)):
-            return float(word)
-        if kind == "int" and float(word).is_integer():
-            return int(word) if word.isdigit() else int(float(word))
-        if kind in ("str", "bool|str") and not isinstance(value, (list, dict)):
-            return word
-    wanted = {"bool": "true or false", "int": "a whole number", "float": "a number"}.get(kind, "text")
-    raise UserError(f"{name} must be {wanted}, not {value!r}")
-
-
-def _suggest(name: str, known: Iterable[str], prefix: str = "") -> str:
-    close = difflib.get_close_matches(name, list(known), 1)
-    return f"did you mean {prefix}{close[0]}?" if close else "see --help"
-
-
-def typed_flags(config: type, old: Mapping[str, OldFlag], given: Mapping[str, Any], file: str = "") -> dict[str, Any]:
-    """Flags or YAML keys, under new or old names, as typed values of fields."""
-    settings, kinds = {}, config.__annotations__
-    for key, value in given.items():
-        name = str(key).replace("-", "_")
-        label = f"{file}: {key}" if file else f"--{key}"
-        flag = OldFlag(name) if name in kinds else old.get(name)
-        if flag is None:
-            raise UserError(f"{label} is not a setting; {_suggest(name, [*kinds, *old])}")
-        if flag.refusal:
-            raise UserError(f"{label} is not supported; {flag.refusal}")
-        if flag.notice:
-            say(f"{label} has no effect: {flag.notice}")
-        elif not flag.field:
-            settings[name] = _convert(value, flag.kind, label)
-        elif flag.value is None:
-            settings[flag.field] = _convert(value, kinds[flag.field], label)
-        elif _convert(value, "bool", label):
-            settings[flag.field] = flag.value
-    return settings
-
-
-def field_comments(config: type) -> dict[str, str]:
-    return dict(re.findall(r"^ +(\w+): .*?  # (.*)$", inspect.getsource(config), re.MULTILINE))
-
-
-def _build_parser(config: type, presets: Iterable[str], old: Mapping[str, OldFlag], about: str | None) -> _Parser:
-    """A parser that only collects words: `_convert` types them, for flags and YAML alike."""
-    parser = _Parser(description=about, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False)
-    parser.usage = "%(prog)s [--flag value ...]"
-    parser.epilog = f"presets: {', '.join(presets)}\nA switch turns off as --flag=false."
-
-    def add(name: str, kind: str, usage: str) -> None:
-        shape = "{" + ",".join(_choices(kind)) + "}" if kind.startswith("Literal") else kind.split()[0]
-        options: dict[str, Any] = {"dest": name, "default": argparse.SUPPRESS, "metavar": shape}
-        if shape in ("bool", "bool|str"):  # the latter: a switch that may be given a value instead
-            options.update(nargs="?", const="true")
-        elif shape.startswith("list["):
-            options.update(nargs="*", metavar=shape[5:-1])
-        parser.add_argument(f"--{name}", help=usage.replace("%", "%%"), **options)
-        if "_" in name:
-            parser.add_argument(f"--{name.replace('_', '-')}", help=argparse.SUPPRESS, **options)
-
-    kinds, comments = config.__annotations__, field_comments(config)
-    for name, default in vars(config()).items():
-        add(name, kinds[name], comments.get(name, "") + ("" if default in ("", None, []) else f" (default: {default})"))
-    for name, flag in old.items():
-        kind = kinds[flag.field] if flag.field and flag.value is None else flag.kind
-        alias = f"the same as --{flag.field} {flag.value or ''}" if flag.field else "as in the original"
-        add(name, kind, flag.notice or flag.refusal or alias)
-    return parser
-
-
-def parse_flags(
-    config: type,
-    presets: Iterable[str],
-    old: Mapping[str, OldFlag],
-    argv: Sequence[str] | None,
-    about: str | None,
-    read_config: Callable[[str], Mapping[str, Any]] = text.read_yaml,
-) -> dict[str, Any]:
-    """The fields that the user set, in a YAML file or, winning over it, by flags. A field's comment is its help."""
-    kinds = config.__annotations__
-    given, unknown = _build_parser(config, presets, old, about).parse_known_args(argv)
-    if unknown:
-        word = unknown[0].split("=")[0]
-        raise UserError(f"{word} is not a flag; {_suggest(word.lstrip('-'), [*kinds, *old], '--')}")
-    flags = typed_flags(config, old, vars(given))
-    if flags.get("config"):
-        with blame("config"):
-            flags = {**typed_flags(config, old, read_config(flags["config"]), flags["config"]), **flags}
-    if flags.get("preset") and flags["preset"] not in presets:
-        raise UserError(f"--preset cannot be {flags['preset']!r}; choose from {', '.join(presets)}")
-    if flags.get("device", "").isdigit():
-        say(f"--device {flags.pop('device')} has no effect: each process takes the device of its local rank")
-    return flags
-
-
-def stored_config(path: str | None) -> dict[str, Any]:
-    """The flags of the newest checkpoint in a run's folder; empty if there is none."""
-    for folder in checkpoints.committed(path) if path else []:
-        with suppress(checkpoints.Damaged):
-            meta = checkpoints.read_meta(folder)
-            then, now = (json.dumps(f"{cache}/")[:-1] for cache in (meta["cache"], files.cache_dir()))
-            return json.loads(json.dumps(meta["config"]).replace(then, now))  # a demo's files live in the cache
-    return {}
-
-
-def resolve_config(
-    config: type[T],
-    presets: Mapping[str, Mapping[str, Any]],
-    given: Mapping[str, Any],
-    name: str,
-    inputs: Sequence[str],
-    model: Sequence[str],
-    per_start: Sequence[str],
-    beneath: Callable[[bool], Mapping[str, Any]] = lambda has_checkpoint: {},
-) -> T:
-    """Defaults < preset < `given`, with what a checkpoint stored in between.
-
-    Training takes only the `model` flags from a checkpoint, and below the preset. The other modes take all, as does a
-    command that names nothing but its folder. One that names no checkpoint and none of `inputs` is the demo.
-    `per_start` adds the recipe's own flags to PER_START. `beneath(has_checkpoint)` replaces some of the defaults.
-    """
-    known = set(vars(config())) - {*PER_START, *per_start}
-    sources = ("init", "resume_from_checkpoint")
-    preset, out_dir = given.get("preset", ""), given.get("out_dir", "")
-    bare = not any(given.get(flag) for flag in ("preset", "config", *sources, *inputs))
-    if bare and not stored_config(out_dir):
-        say("no preset, config, data or checkpoint was named: running --preset demo")
-        preset, bare = "demo", False
-    out_dir = out_dir or f"runs/{name}-{preset or 'custom'}"
-    with blame("out_dir"):
-        files.require_writable(out_dir)
-    paths = [out_dir, *(given.get(flag) for flag in reversed(sources))]
-    stored: dict[str, Any] = next(filter(None, map(stored_config, paths)), {})
-    stored = {flag: value for flag, value in stored.items() if flag in known}
-    defaults = {"preset": preset, **presets[preset]} if preset else {}
-    if bare or given.get("mode", "train") != "train":
-        settings = {**defaults, **stored}
-    else:
-        settings = {**{flag: stored[flag] for flag in model if flag in stored}, **defaults}
-    return config(**{**beneath(bool(stored)), **settings, **given, "out_dir": out_dir})
-
-
-def require_at_least(cfg: Any, least: float, *names: str) -> None:
-    for name in names:
-        if getattr(cfg, name) is not None and getattr(cfg, name) < least:
-            raise UserError(f"--{name} must be at least {least}, not {getattr(cfg, name)}")
-
-
-def require_shares(cfg: Any, *names: str) -> None:
-    for name in names:
-        if not 0 <= (getattr(cfg, name) or 0) <= 1:
-            raise UserError(f"--{name} must be between 0 and 1, not {getattr(cfg, name)}")
-
-
-# ---------------------------------------------------------------------------------------------------------------------
 # Processes
 
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
-LAUNCHERS = [  # the variables that hold rank, world size and local rank
-    ("RANK", "WORLD_SIZE", "LOCAL_RANK"),  # torchrun
-    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK"),
-    ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID"),
-    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"),  # under srun; a batch script itself is one process
-]
 
+@contextmanager
+def started(
+    cfg: AnyConfig, demos: Mapping[Path, Callable[[], None]], device_name: str = "", **meeting: Any
+) -> Iterator[tuple[torch.device, StopRequest]]:
+    """Around all that a script does: yields this rank's device, once the ranks have met. Fills in --precision.
 
-def _launch() -> tuple[int, int, int]:
-    for rank_name, size_name, local_name in LAUNCHERS:
-        if rank_name in os.environ and size_name in os.environ:
-            return int(os.environ[rank_name]), int(os.environ[size_name]), int(os.environ.get(local_name, 0))
-    return 0, 1, 0
-
-
-def rank() -> int:
-    return _launch()[0]
-
-
-def world_size() -> int:
-    return _launch()[1]
-
-
-def say(message: str) -> None:
-    """Print on rank 0, above the progress bar."""
-    if rank() == 0:
-        from tqdm import tqdm
-
-        encoding = sys.stdout.encoding or "utf-8"  # a batch job's locale may be ASCII
-        tqdm.write(message.encode(encoding, "backslashreplace").decode(encoding))
-        sys.stdout.flush()
-
-
-def track(items: Iterable[T], label: str, total: int | None = None) -> Iterable[T]:
-    """A passing progress bar for slow work, on rank 0's terminal."""
-    from tqdm import tqdm
-
-    return tqdm(items, label, total, leave=False, delay=2, disable=rank() > 0 or not sys.stderr.isatty())
+    `demos` has what writes each demo's folder, in case a flag points into it. `meeting` is passed to `processes`.
+    """
+    if cfg.offline:
+        os.environ.update(HF_HUB_OFFLINE="1", WANDB_MODE="offline")
+    for folder, write in demos.items():
+        is_named = any(str(folder) in str(value) for value in vars(cfg).values())
+        if is_named and not folder.exists():
+            write()  # before the ranks meet: afterwards, transformers saves a model only on rank 0
+    with ExitStack() as stack:
+        stop = stack.enter_context(StopRequest(cfg.out_dir, listen=cfg.mode == "train"))
+        device = stack.enter_context(processes(device_name or cfg.device, **meeting))
+        stack.enter_context(exclusive(cfg.out_dir, cfg.mode))
+        cfg.precision = pick_precision(cfg.precision, device)
+        yield device, stop
 
 
 def _pick_device(name: str, index: int) -> torch.device:
-    present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
-    kind, _, number = (next(filter(present.get, present)) if name == "auto" else name).partition(":")
-    if not present.get(kind) or not (number or "0").isdigit():
-        raise UserError(f"--device {name} is not available here; choose from {', '.join(filter(present.get, present))}")
+    kinds = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
+    present = [kind for kind, is_present in kinds.items() if is_present]
+    kind, _, number = (present[0] if name == "auto" else name).partition(":")
+    if kind not in present or (number and not number.isdigit()):
+        raise UserError(f"--device {name} is not available here; choose from {', '.join(present)}")
     if kind != "cuda":
         return torch.device(kind)
-    index = int(number) if number else index if torch.cuda.device_count() > 1 or "LOCAL_RANK" in os.environ else 0
-    if index >= torch.cuda.device_count():
-        raise UserError(
-            f"GPU {index} is asked for, but {torch.cuda.device_count()} are visible; start one process each"
-        )
+
+    visible = torch.cuda.device_count()
+    if number:
+        index = int(number)
+    elif visible == 1 and "LOCAL_RANK" not in os.environ:  # Slurm may show each task only its own GPU
+        index = 0
+    if index >= visible:
+        raise UserError(f"GPU {index} is asked for, but {visible} are visible; start one process each")
     torch.cuda.set_device(index)
-    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = True
+    torch.backends.cuda.matmul.allow_tf32 = True
+    torch.backends.cudnn.allow_tf32 = True
     return torch.device("cuda", index)
 
 
@@ -331,7 +122,7 @@ def keep_freed_memory() -> None:
 @contextmanager
 def processes(device_name: str, url: str = "env://", backend: str = "", pin: bool = True) -> Iterator[torch.device]:
     """Join the other ranks, if a launcher started any, and yield this one's device. Without `pin`, that is device 0."""
-    device = _pick_device(device_name, _launch()[2] if pin else 0)
+    device = _pick_device(device_name, local_rank() if pin else 0)
     if device.type == "cpu":
         keep_freed_memory()
     if world_size() == 1:
@@ -384,9 +175,11 @@ class StopRequest:
     """Within `with`, SIGTERM, SIGUSR1 and Ctrl-C only raise a flag, as does a STOP file in the run's folder."""
 
     def __init__(self, out_dir: str, listen: bool = True) -> None:
-        self.file, self.signals = files.join(out_dir, "STOP"), STOP_SIGNALS if listen else ()
+        self.file = files.join(out_dir, "STOP")
+        self.signals = loader.STOP_SIGNALS if listen else ()
         self.signalled_at: float | None = None
-        self.looked_at, self.file_seen = -math.inf, False
+        self.looked_at = -math.inf
+        self.file_seen = False
 
     def __enter__(self) -> StopRequest:
         self.handlers = {number: signal.signal(number, self._note) for number in self.signals}
@@ -410,9 +203,11 @@ class StopRequest:
             raise SystemExit(130)
 
     def pending(self) -> bool:
-        """This rank's view. `update` combines the views."""
-        if rank() == 0 and (files.is_local(self.file) or time.monotonic() > self.looked_at + 10):
-            self.looked_at, self.file_seen = time.monotonic(), files.exists(self.file)
+        """This rank's view. `agree` combines the views."""
+        may_look = files.is_local(self.file) or time.monotonic() > self.looked_at + 10  # remote storage is slow to ask
+        if rank() == 0 and may_look:
+            self.looked_at = time.monotonic()
+            self.file_seen = files.exists(self.file)
         asked_by_launcher = os.path.exists(os.environ.get("NANORECIPES_STOP_FILE", ""))
         return self.file_seen or asked_by_launcher or self.signalled_at is not None
 
@@ -440,15 +235,17 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def pick_precision(name: str, device: torch.device) -> Any:
-    native_bf16 = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
-    return name if name != "auto" else "bf16" if native_bf16 else "fp32"
+    if name != "auto":
+        return name
+    has_bf16 = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
+    return "bf16" if has_bf16 else "fp32"
 
 
 def autocast(precision: str, device: torch.device) -> Any:
     return nullcontext() if precision == "fp32" else torch.autocast(device.type, DTYPES[precision])
 
 
-def parallelize(model: nn.Module, blocks: Sequence[nn.Module], cfg: Any, device: torch.device) -> nn.Module:
+def parallelize(model: nn.Module, blocks: Sequence[nn.Module], cfg: AnyConfig, device: torch.device) -> nn.Module:
     """Move the model to the device and return what the loop calls. Build the optimizer afterwards.
 
     `blocks` are its repeated layers, the unit of sharding, recomputation and compilation. Parameter names stay as
@@ -474,7 +271,7 @@ def parallelize(model: nn.Module, blocks: Sequence[nn.Module], cfg: Any, device:
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
     if cfg.parallel == "hybrid":  # shard within each node, replicate across nodes
-        nodes = gather([_launch()[2]]).count(0)
+        nodes = gather([local_rank()]).count(0)
         mesh = init_device_mesh(device.type, (nodes, world_size() // nodes), mesh_dim_names=("replicate", "shard"))
     else:
         mesh = init_device_mesh(device.type, (world_size(),))
@@ -485,13 +282,6 @@ def parallelize(model: nn.Module, blocks: Sequence[nn.Module], cfg: Any, device:
     return model
 
 
-def _share_statistics(model: nn.Module) -> None:
-    """Give every rank the BatchNorm statistics of rank 0, which are those that get saved."""
-    for module in model.modules() if world_size() > 1 else []:
-        for statistic in module.buffers() if isinstance(module, (nn.BatchNorm1d, nn.BatchNorm2d)) else []:
-            dist.broadcast(statistic, 0)
-
-
 def _recompute(forward: Callable[..., T], *args: Any, **kwargs: Any) -> T:
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
@@ -500,9 +290,14 @@ def _recompute(forward: Callable[..., T], *args: Any, **kwargs: Any) -> T:
 
 def _average_in_rank_order(_: Any, bucket: Any) -> Any:
     """A ring adds in an order that depends on DDP's buckets, which differ in the first update after a resume."""
-    theirs = [torch.empty_like(bucket.buffer()) for _ in range(world_size())]
-    work: Any = dist.all_gather(theirs, bucket.buffer(), async_op=True)
-    return work.get_future().then(lambda _: bucket.buffer().copy_(sum(theirs[1:], theirs[0]) / len(theirs)))
+    gradients = bucket.buffer()
+    theirs = [torch.empty_like(gradients) for _ in range(world_size())]
+
+    def average(_: object) -> Tensor:
+        return gradients.copy_(functools.reduce(torch.add, theirs) / len(theirs))
+
+    gathering: Any = dist.all_gather(theirs, gradients, async_op=True)
+    return gathering.get_future().then(average)
 
 
 _average_in_rank_order.__annotations__ = {}  # DDP compares annotations with classes, and ours are text
@@ -510,113 +305,98 @@ _average_in_rank_order.__annotations__ = {}  # DDP compares annotations with cla
 
 def sync_gradients(parallel: Any, last: bool) -> Any:
     """Around a micro-batch's forward and backward pass: gradients are reduced only after the last."""
-    if hasattr(parallel, "set_requires_gradient_sync"):
+    if hasattr(parallel, "set_requires_gradient_sync"):  # FSDP
         parallel.set_requires_gradient_sync(last)
-    return parallel.no_sync() if hasattr(parallel, "no_sync") and not last else nullcontext()
+    if hasattr(parallel, "no_sync") and not last:  # DDP
+        return parallel.no_sync()
+    return nullcontext()
 
 
-@contextmanager
-def evaluating(model: Any, cfg: Any, device: torch.device) -> Iterator[None]:
-    """Eval mode without gradients. A sharded model is gathered, so ranks may do different amounts of work."""
-    units = [module for module in model.modules() if hasattr(module, "unshard")]
-    _share_statistics(model)
-    if units:
-        model._get_fsdp_state()._lazy_init()  # or the first block to run would take itself for the root
-    for unit in units:
-        unit.set_reshard_after_forward(False, recurse=False)
-        unit.unshard()
-    was_training = model.training
-    model.eval()
-    eager: Any = torch.compiler.set_stance("force_eager") if cfg.compile else nullcontext()  # shapes keep changing
-    with eager, torch.no_grad(), autocast(cfg.precision, device):
-        yield
-    model.train(was_training)
-    for unit in units:
-        unit.set_reshard_after_forward(not cfg.zero2 and unit is not model, recurse=False)
-        unit.reshard()
-    if units:
-        model._get_fsdp_state()._comm_ctx.post_forward_order.clear()  # steers prefetching, and now differs by rank
+def trained(model: nn.Module, leave_out: Iterable[Tensor] = ()) -> dict[str, nn.Parameter]:
+    """The weights that require a gradient, by name. `leave_out` is for those that another optimizer takes."""
+    left_out = set(leave_out)
+    return {name: p for name, p in model.named_parameters() if p.requires_grad and p not in left_out}
+
+
+def summary(model: nn.Module, cfg: AnyConfig, hardware: str | torch.device) -> str:
+    """The line that a run starts with."""
+    if isinstance(hardware, torch.device):
+        hardware = f"{world_size()} x {hardware.type}"
+    size = sum(p.numel() for p in trained(model).values())
+    return f"training {size:,} parameters on {hardware} in {cfg.precision}"
 
 
 # ---------------------------------------------------------------------------------------------------------------------
-# Loading
+# Loss terms
 
 
-def accumulation(global_batch: int, micro_batch: int) -> int:
-    """Micro-batches per update and rank, none of them larger than `micro_batch`."""
-    if global_batch % world_size():
-        raise UserError(f"--global_batch {global_batch} is not divisible by the {world_size()} ranks")
-    return -(-global_batch // world_size() // micro_batch)
+class Term(NamedTuple):
+    """One term of the loss, for one forward pass. Every pass of an update, on every rank, returns the same names.
+
+    The loop divides `total` by the whole update's count of `over`, so the result does not depend on how the update is
+    split over ranks and passes. For a value that is a mean already, `over` is "passes".
+    """
+
+    total: Tensor  # a sum over this pass's tokens, images or boxes
+    over: str  # what it is a sum over: a key of the model's `counts`, or "passes"
+    weight: float = 1.0  # its factor in the loss; with 0 it is only logged
 
 
-def my_share(start: int, count: int, part: int, parts: int) -> range:
-    """Of an update's positions [start, start + count), those of this rank's micro-batch `part` of `parts`."""
-    i, n = rank() * parts + part, world_size() * parts
-    return range(start + count * i // n, start + count * (i + 1) // n)
+class Counts(Dict[str, Any]):
+    """How many targets, images and so on there are, by name."""
+
+    def __missing__(self, name: str) -> Any:
+        raise UserError(
+            f"a loss term is over {name!r}, which nothing counts. "
+            f"Choose from {', '.join(self)}, or add it to the model's `counts`"
+        )
 
 
-def my_batches(items: Sequence[T], size: int) -> list[Sequence[T]]:
-    """This rank's share of an evaluation. Ranks take the batches in turn, so these are the same at any world size."""
-    return [items[i : i + size] for i in range(rank() * size, len(items), world_size() * size)]
+def count_over_ranks(each_pass: Sequence[Mapping[str, int | Tensor]], device: torch.device) -> Counts:
+    """The counts of a whole update, from those of this rank's passes. Each is at least 1, since it is divided by."""
+
+    def on_device(count: int | Tensor) -> Tensor:
+        return count.float() if isinstance(count, Tensor) else torch.full((), float(count), device=device)
+
+    names = list(each_pass[0])
+    mine = torch.stack([on_device(sum(counts[name] for counts in each_pass)) for name in names])
+    totals = sum_over_ranks(mine).round().clamp(min=1)
+    return Counts(zip(names, totals), passes=len(each_pass) * world_size())
 
 
-class _Builder(torch.utils.data.Dataset):
-    def __init__(self, build: Callable[[Any], Any]) -> None:
-        self.build = build
-
-    def __getitem__(self, request: Any) -> Any:
-        try:
-            return self.build(request)
-        except UserError as error:  # returned, since the loader would wrap it in a traceback
-            return error
-
-
-def _unchanged(value: T) -> T:
-    return value
+def _check_terms(terms: Mapping[str, Term]) -> None:
+    for name, term in terms.items():
+        if not isinstance(term, Term):
+            raise UserError(
+                f"the loss term {name!r} does not say how it is averaged. Write Term(total, over=NAME, weight=0.1) "
+                'for a sum over what the model counts as NAME, or Term(mean, over="passes") for a mean'
+            )
+        if not isinstance(term.total, Tensor) or term.total.numel() != 1:
+            raise UserError(f"the loss term {name!r} must be a tensor of one number: take its .sum(), and no .item()")
 
 
-def ignore_stop_signals(_: int) -> None:
-    for number in STOP_SIGNALS:  # they reach the whole process group, and the loop needs its workers to the end
-        signal.signal(number, signal.SIG_IGN)
+def means(terms: Mapping[str, Term], counts: Counts) -> dict[str, Tensor]:
+    """This pass's share of each term's mean over the whole update."""
+    _check_terms(terms)
+    return {name: term.total.reshape(()) / counts[term.over] for name, term in terms.items()}
 
 
-@contextmanager
-def prefetch(
-    build: Callable[[Any], T], requests: Iterable[Any], workers: int, device: torch.device
-) -> Iterator[Iterator[T]]:
-    """Yields an iterator over build(request), made ahead of time by worker processes and moved to the device."""
-    loader = torch.utils.data.DataLoader(
-        _Builder(build),
-        batch_size=None,
-        sampler=requests,
-        num_workers=min(workers, os.cpu_count() or 1),
-        collate_fn=_unchanged,
-        pin_memory=device.type == "cuda",
-        worker_init_fn=ignore_stop_signals,
-        generator=torch.Generator(),  # leave the global one alone
-    )
-    source: Any = iter(loader)
-    try:
-        yield (to_device(batch, device) for batch in source)
-    finally:
-        if workers:
-            source._shutdown_workers()
-            for worker in source._workers:
-                worker.kill()
+def by_log_name(values: Mapping[str, T]) -> dict[str, T]:
+    """Terms are logged as loss_<name>. A lone one named "main" is not, since it is the loss itself."""
+    if list(values) == ["main"]:
+        return {}
+    return {f"loss_{name}": value for name, value in values.items()}
 
 
-def to_device(value: Any, device: torch.device) -> Any:
-    """Move the tensors in nested tuples, lists and dicts."""
-    if isinstance(value, UserError):
-        raise value
-    if isinstance(value, Tensor):
-        return value.to(device, non_blocking=device.type == "cuda")
-    if isinstance(value, dict):
-        return {key: to_device(item, device) for key, item in value.items()}
-    if isinstance(value, (tuple, list)):
-        items = [to_device(item, device) for item in value]
-        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-    return value
+def detached(loss: Tensor, term_means: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """What a pass adds to the update's row in the log."""
+    row = {"loss": loss, **by_log_name(term_means)}
+    return {key: value.detach() for key, value in row.items()}
+
+
+def weighted_sum(terms: Mapping[str, Term], term_means: Mapping[str, Tensor]) -> Tensor:
+    weighted = [terms[name].weight * mean for name, mean in term_means.items()]
+    return functools.reduce(torch.add, weighted)
 
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -640,11 +420,52 @@ class Progress:
     best: float | None = None  # the best validation score so far, in a recipe that keeps its best weights
 
     def loss_scale(self, precision: str) -> float:
+        """What the loss is multiplied by, so that small gradients survive in fp16."""
         return self.fp16_scale if precision == "fp16" else 1.0
+
+    def advance(self, row: dict[str, float], taken: Mapping[str, int], precision: str, ends_step: bool = True) -> None:
+        """Count an update, made or skipped, and the samples that it has `taken` from each stream.
+
+        In fp16 the row gets its "loss_scale". Without `ends_step`, another update of the same step follows.
+        """
+        number = self.step + 1
+        if ends_step:
+            self.step = number
+        # A new dict, since the loader may still be reading ahead from the old one.
+        moved = {stream: self.positions.get(stream, 0) + count for stream, count in taken.items()}
+        self.positions = {**self.positions, **moved}
+
+        finite = is_finite(row)
+        overflowed = not finite and math.isfinite(row["loss"]) and self.loss_scale(precision) > 1
+        if precision == "fp16":
+            row["loss_scale"] = self.fp16_scale
+            self._adjust_scale(finite, overflowed)
+        if finite:
+            self.failures = 0
+            return
+        self.counts["skipped_updates"] += 1
+        if not overflowed:  # overflows are how fp16 finds its scale, and no failure
+            self.failures += 1
+            say(f"update {number} skipped: loss {row['loss']:.4g}, gradient norm {row['grad_norm']:.4g}")
+        if self.failures >= MAX_FAILURES:
+            raise UserError(f"{self.failures} updates in a row were not finite; checkpoints are kept. Try a lower --lr")
+
+    def _adjust_scale(self, finite: bool, overflowed: bool) -> None:
+        self.since_overflow = self.since_overflow + 1 if finite else 0
+        if overflowed:
+            self.fp16_scale /= 2
+        elif self.since_overflow >= SCALE_GROWTH_INTERVAL:
+            self.fp16_scale *= 2
+            self.since_overflow = 0
 
     def should_save(self, every: int | None, steps: int) -> bool:
         """When due, unless updates are failing; always on a stop and at the end."""
         return self.stopping or is_due(self.step, 0 if self.failures else every, steps)
+
+
+def is_due(step: int, every: int | None, steps: int) -> bool:
+    """At every multiple of `every`, if that is not 0, and at the end."""
+    return step == steps or bool(every and step % every == 0)
 
 
 def lr_factor(schedule: str, step: int, warmup: int, steps: int) -> float:
@@ -660,149 +481,302 @@ def seed_step(seed: int, step: int) -> None:
     torch.manual_seed(int(generator(seed, step, rank()).randint(2**31)))
 
 
-def _local(tensor: Any) -> Tensor:
-    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
+def _gradients(optimizers: Sequence[Optimizer]) -> list[Any]:
+    groups = [group for optimizer in optimizers for group in optimizer.param_groups]
+    return [p.grad for group in groups for p in group["params"] if p.grad is not None]
+
+
+def _local_parts(tensors: Iterable[Any]) -> list[Tensor]:
+    """What this rank holds of each tensor: under FSDP some rows, or none."""
+    parts = [tensor.to_local() if hasattr(tensor, "to_local") else tensor for tensor in tensors]
+    return [part for part in parts if part.numel()]
 
 
 def agree(progress: Progress, shares: Tensor, tallies: Sequence[Tally], stop: StopRequest | None) -> list[float]:
     """Sum `shares` over the ranks. The same reduction brings the sample counts and any wish to stop into `progress`."""
-    on_host = [bool(stop and stop.pending()), *(sum(tally.counts[key] for tally in tallies) for key in Tally.KEYS)]
-    sent = torch.tensor(on_host).float().to(shares.device, non_blocking=shares.is_cuda)
-    totals = sum_over_ranks(torch.cat([shares, sent])).tolist()
-    stops, *counts = totals[len(shares) :]
-    progress.stopping = stops > 0
-    for key, count in zip([*Tally.KEYS, "skipped_updates"], [*counts, 0]):
+    wants_to_stop = stop is not None and stop.pending()
+    my_counts = [sum(tally.counts[key] for tally in tallies) for key in Tally.KEYS]
+    from_host = torch.tensor([wants_to_stop, *my_counts]).float().to(shares.device, non_blocking=shares.is_cuda)
+    totals = sum_over_ranks(torch.cat([shares, from_host])).tolist()
+
+    wishes_to_stop, *counts = totals[len(shares) :]
+    progress.stopping = wishes_to_stop > 0
+    for key, count in zip(Tally.KEYS, counts):
         progress.counts[key] = progress.counts.get(key, 0) + int(count)
+    progress.counts.setdefault("skipped_updates", 0)
     return totals[: len(shares)]
 
 
-def update(
-    optimizer: torch.optim.Optimizer,
+def reduce_update(
+    optimizers: Sequence[Optimizer],
     progress: Progress,
-    terms: Mapping[str, Tensor],
+    shares: Sequence[Mapping[str, Tensor]],
     tallies: Sequence[Tally],
-    *,
-    lr: float,
-    clip: float,
-    precision: str,
-    stop: StopRequest | None = None,
-    ends_step: bool = True,
-) -> dict[str, float]:
-    """Finish an update whose gradients are those of loss * progress.loss_scale(precision), and count it.
+    scale: float,
+    stop: StopRequest | None,
+) -> tuple[dict[str, float], float]:
+    """(losses, gradient norm) of the whole update, the same on every rank. `shares` has each pass's part of the losses.
 
-    One reduction, and the update's only wait for the device, tells every rank the same gradient norm, loss `terms`
-    (each rank's share; "loss" among them), sample counts and wish to stop. Then all step, or all skip. A parameter
-    group's "lr_scale" multiplies `lr`. Without `ends_step`, another update of the same step follows. Returns the row
-    to log.
+    This is the update's one reduction besides the gradients', and its only wait for the device.
     """
-    grads: list[Any] = [p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
-    shards = grads[0].device_mesh.size(-1) if hasattr(grads[0], "device_mesh") else 1
-    grads = [grad for grad in map(_local, grads) if grad.numel()]
-    squares = torch.stack(torch._foreach_norm(grads)).square().sum() * (shards / world_size())
-    shares = torch.stack([squares, *(term.detach().float() for term in terms.values())])
-    total_squares, *losses = agree(progress, shares, tallies, stop)
+    losses: dict[str, Any] = {}
+    for share in shares:
+        for key, value in share.items():
+            losses[key] = losses.get(key, 0) + value
 
-    scale = progress.loss_scale(precision)
-    row = {**dict(zip(terms, losses)), "lr": lr, "grad_norm": math.sqrt(total_squares) / scale}
-    finite = math.isfinite(row["grad_norm"]) and math.isfinite(row["loss"])
-    if finite:
-        factor = min(1.0, clip / (row["grad_norm"] + 1e-6) if clip else 1.0) / scale
-        if factor != 1:
-            torch._foreach_mul_(grads, factor)
-        for group in optimizer.param_groups:
-            group["lr"] = lr * group.get("lr_scale", 1.0)
-        optimizer.step()
-    optimizer.zero_grad(set_to_none=True)
-
-    overflow = not finite and math.isfinite(row["loss"]) and scale > 1  # how fp16 finds its scale; not a failure
-    if precision == "fp16":
-        row["loss_scale"] = scale
-        progress.since_overflow = (progress.since_overflow + 1) % SCALE_GROWTH_INTERVAL if finite else 0
-        progress.fp16_scale *= 0.5 if overflow else 2 if finite and progress.since_overflow == 0 else 1
-    progress.step += ends_step
-    progress.failures = 0 if finite else progress.failures + (not overflow)
-    progress.counts["skipped_updates"] += not finite
-    if not finite and not overflow:
-        number = progress.step + (not ends_step)
-        say(f"update {number} skipped: loss {row['loss']:.4g}, gradient norm {row['grad_norm']:.4g}")
-    if progress.failures >= MAX_FAILURES:
-        raise UserError(f"{progress.failures} updates in a row were not finite; checkpoints are kept. Try a lower --lr")
-    return row
+    gradients = _gradients(optimizers)
+    shards = gradients[0].device_mesh.size(-1) if hasattr(gradients[0], "device_mesh") else 1
+    squared_norm = torch.stack(torch._foreach_norm(_local_parts(gradients))).square().sum()
+    squared_norm = squared_norm * (shards / world_size())  # ranks with the same shard are to count it once
+    mine = torch.stack([squared_norm, *(loss.float() for loss in losses.values())])
+    total_squared_norm, *totals = agree(progress, mine, tallies, stop)
+    return dict(zip(losses, totals)), math.sqrt(total_squared_norm) / scale
 
 
-def is_due(step: int, every: int | None, steps: int) -> bool:
-    """At every multiple of `every`, if that is not 0, and at the end."""
-    return step == steps or bool(every and step % every == 0)
+def is_finite(row: Mapping[str, float]) -> bool:
+    return math.isfinite(row["loss"]) and math.isfinite(row["grad_norm"])
+
+
+def clip_gradients(optimizers: Sequence[Optimizer], norm: float, limit: float, scale: float) -> None:
+    """Shrink the gradients to a norm of `limit`, unless that is 0, and take the loss scale out of them."""
+    shrink = min(1.0, limit / (norm + 1e-6)) if limit else 1.0
+    if shrink / scale != 1:
+        torch._foreach_mul_(_local_parts(_gradients(optimizers)), shrink / scale)
+
+
+def set_lr(optimizer: Optimizer, lr: float, peak: float) -> None:
+    """Follow the schedule, which stands at `lr` and peaks at `peak`.
+
+    A parameter group that was made with another rate than `peak` keeps that ratio. Its "lr_scale" is one more factor.
+    """
+    for group in optimizer.param_groups:
+        own_peak = group.setdefault("initial_lr", group["lr"])
+        ratio = own_peak / peak if own_peak and peak else 1.0
+        group["lr"] = lr * ratio * group.get("lr_scale", 1.0)
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# Evaluation
+
+
+@contextmanager
+def evaluating(model: Any, cfg: AnyConfig, device: torch.device) -> Iterator[None]:
+    """Eval mode without gradients. A sharded model is gathered, so ranks may do different amounts of work."""
+    units = [module for module in model.modules() if hasattr(module, "unshard")]
+    _share_statistics(model)
+    if units:
+        model._get_fsdp_state()._lazy_init()  # or the first block to run would take itself for the root
+    for unit in units:
+        unit.set_reshard_after_forward(False, recurse=False)
+        unit.unshard()
+    was_training = model.training
+    model.eval()
+    eager: Any = torch.compiler.set_stance("force_eager") if cfg.compile else nullcontext()  # shapes keep changing
+    with eager, torch.no_grad(), autocast(cfg.precision, device):
+        yield
+    model.train(was_training)
+    for unit in units:
+        unit.set_reshard_after_forward(not cfg.zero2 and unit is not model, recurse=False)
+        unit.reshard()
+    if units:
+        model._get_fsdp_state()._comm_ctx.post_forward_order.clear()  # steers prefetching, and now differs by rank
+
+
+def _batch_norms(model: nn.Module) -> dict[str, nn.Module]:
+    return {name: module for name, module in model.named_modules() if getattr(module, "track_running_stats", False)}
+
+
+def _share_statistics(model: nn.Module) -> None:
+    """Give every rank the BatchNorm statistics of rank 0, which are those that get saved."""
+    if world_size() > 1:
+        for norm in _batch_norms(model).values():
+            for statistic in norm.buffers():
+                dist.broadcast(statistic, 0)
+
+
+def measure(
+    work: Callable[[Any], T],
+    requests: Sequence[Any],
+    label: str,
+    device: torch.device,
+    build: Callable[[Any], Any] | None = None,
+    workers: int = 0,
+) -> list[T]:
+    """work(build(request)) for each request, in order and on every rank. Without `build`, work(request).
+
+    The ranks take the requests in turn, so the results are the same at any world size. `build` runs in the loader's
+    workers. The results are pickled, and should hold nothing that lies on a GPU.
+    """
+    mine = requests[rank() :: world_size()]
+    loading = loader.prefetch(build, mine, workers, device) if build else nullcontext(iter(mine))
+    with loading as inputs:
+        my_results = [work(item) for item in track(inputs, label, len(mine))]
+    by_rank = gather([my_results])
+    return [by_rank[number % world_size()][number // world_size()] for number in range(len(requests))]
+
+
+def term_sums(terms: Mapping[str, Term], counts: Mapping[str, int | Tensor]) -> dict[str, tuple[float, float]]:
+    """A held-out batch's (total, count) for each term, for `term_averages`."""
+    _check_terms(terms)
+    known = Counts(counts, passes=1)
+    return {name: (float(term.total), float(known[term.over])) for name, term in terms.items()}
+
+
+def term_averages(each_batch: Iterable[Mapping[str, tuple[float, float]]]) -> dict[str, float]:
+    """Each term's mean over all held-out batches. One that had nothing to count is left out."""
+    totals: dict[str, float] = {}
+    counts: dict[str, float] = {}
+    for sums in each_batch:
+        for name, (total, count) in sums.items():
+            totals[name] = totals.get(name, 0.0) + total
+            counts[name] = counts.get(name, 0.0) + count
+    return {name: total / counts[name] for name, total in totals.items() if counts[name]}
+
+
+def report(out_dir: str, scores: Mapping[str, float]) -> None:
+    """Print an evaluation and write it to eval.json."""
+    width = max(map(len, scores))
+    say("\n".join(f"{key:<{width}}  {round(value, 4)}" for key, value in scores.items()))
+    on_rank_0(lambda: metrics.write_evaluation(out_dir, scores))
 
 
 # ---------------------------------------------------------------------------------------------------------------------
 # Checkpoints
 
 
-def fingerprint(weights: Iterable[Tensor]) -> str:
-    """A short hash of frozen weights, which checkpoints leave out. Reads a sample of each tensor; ignores names."""
-    digests = []
-    for p in weights:
-        sample = p.detach().flatten()[:: max(1, p.numel() // 256)].float().cpu().numpy()
-        digests.append(hashlib.sha256(sample.tobytes()).digest())
-    return "weights " + hashlib.sha256(b"".join(sorted(digests))).hexdigest()[:12]
+class Place(NamedTuple):
+    """Where a recipe looks for its starting weights."""
+
+    flag: str  # that named it
+    path: str  # empty if the flag was not given
+    resume: bool = False  # go on from there, with its optimizer and its step
+    best: bool = False  # prefer the run's best weights to its latest
 
 
-def load_weights(
-    model: nn.Module, weights: Mapping[str, Tensor], required: Iterable[str], source: str, partial: bool = False
-) -> set[str]:
-    """Copy weights into a model that is not yet sharded. Returns the frozen ones that changed: checkpoints need them.
+class Start(NamedTuple):
+    """Where the weights come from: a checkpoint of ours (`meta`), another project's file, or nowhere."""
 
-    Missing (of `required`), unknown and mis-shaped tensors are an error, or with `partial` are listed and left out.
+    path: str = ""
+    resume: bool = False
+    meta: dict[str, Any] | None = None
+    theirs: Any = None  # what the recipe has read from another project's file
+
+    def require_same(self, identity: Mapping[str, Any]) -> None:
+        """A run that is resumed must be the same run. `identity` holds, by flag, what may not change."""
+        if self.resume and self.meta:
+            checkpoints.require_same(self.path, self.meta, identity)
+
+    def step_score(self) -> dict[str, float]:
+        """For eval.json: the update that these weights are from, if it is known."""
+        return {"step": self.meta["step"]} if self.meta else {}
+
+
+def find_start(
+    cfg: AnyConfig, places: Sequence[Place], open_theirs: Callable[[str], tuple[str, Any]], needs_weights: bool = True
+) -> Start:
+    """The first of the places that has weights. The run's own folder may be empty; any other place must have some.
+
+    What is no checkpoint of ours goes to `open_theirs`, which returns (file, content) or raises a UserError.
     """
-    own = model.state_dict()
-    misshaped = {name for name in weights if name in own and weights[name].shape != own[name].shape}
-    problems = {
-        "missing": sorted(set(required) - set(weights)),
-        "unexpected": sorted(set(weights) - set(own)),
-        "mis-shaped": [f"{n} is {list(weights[n].shape)}, not {list(own[n].shape)}" for n in sorted(misshaped)],
-    }
-    report = "; ".join(f"{kind}: {some(names, 999 if partial else 3)}" for kind, names in problems.items() if names)
-    if report and not partial:
-        raise UserError(
-            f"{source} does not fit the model ({report}). Match its flags, or with --init add --init_partial"
-        )
-    if report:
-        say(f"not loaded from {source} ({report})")
-    fitting = {name: tensor for name, tensor in weights.items() if name in own and name not in misshaped}
-    frozen = [name for name, p in model.named_parameters() if not p.requires_grad and name in fitting]
-    changed = {name for name in frozen if not torch.equal(own[name], fitting[name].to(own[name].dtype))}
-    model.load_state_dict(fitting, strict=False)
-    return changed
+    for place in places:
+        if not place.path:
+            continue
+        with blame(place.flag):
+            ours = find_checkpoint(files.join(place.path, "best")) if place.best else None
+            ours = ours or find_checkpoint(place.path)
+            if ours:
+                folder, meta = ours
+                return Start(folder, place.resume, meta)
+            if (place.flag, place.path) != ("out_dir", cfg.out_dir):
+                file, content = open_theirs(place.path)
+                return Start(file, place.resume, theirs=content)
+    if needs_weights and cfg.mode != "train":
+        raise UserError(f"--mode {cfg.mode} needs weights, and {cfg.out_dir} has none; give --out_dir or --init")
+    return Start()
 
 
 def find_checkpoint(path: str) -> tuple[str, dict[str, Any]] | None:
     """(folder, meta.json) of the newest undamaged checkpoint that `path` holds or is."""
-
-    def search() -> tuple[str, dict[str, Any]] | None:
-        folders = checkpoints.committed(path)
-        for folder in folders:
-            try:
-                return folder, checkpoints.verify(folder)
-            except checkpoints.Damaged as damage:
-                say(f"warning: {damage}")
-        if folders:
-            raise UserError(f"every checkpoint in {path} is damaged; restore one, or delete them to start anew")
-        return None
-
-    return on_rank_0(search)
+    return on_rank_0(lambda: checkpoints.newest_sound(path))
 
 
-def require_same(folder: str, meta: dict[str, Any], identity: Mapping[str, Any]) -> None:
-    """`identity` holds, by flag, what may not change within a run. Flags that the checkpoint predates pass."""
-    then, now = meta["identity"], json.loads(json.dumps(identity))
-    changes = [
-        f"--{name} was {then[name]!r}, now {now[name]!r}" for name in now if then.get(name, now[name]) != now[name]
-    ]
-    if changes:
+class Checkpointer:
+    """Saves and restores a run: whatever requires a gradient, wherever it hangs, and the state of every optimizer.
+
+    `also` names further tensors of the model. The checkpoints of multiples of `milestone` are never pruned.
+    """
+
+    def __init__(
+        self,
+        cfg: AnyConfig,
+        model: nn.Module,
+        optimizers: Sequence[Optimizer],
+        identity: Mapping[str, Any],
+        also: Iterable[str] = (),
+        milestone: int = 0,
+    ) -> None:
+        _require_one_optimizer_each(model, optimizers)
+        self.cfg = cfg
+        self.model = model
+        self.optimizers = optimizers
+        self.identity = identity
+        self.milestone = milestone
+        self.names = {*trained(model), *also}
+        for name, norm in _batch_norms(model).items():
+            if norm.training:  # its statistics are learnt too
+                self.names.update(norm.state_dict(prefix=f"{name}."))
+        self.folder = ""  # of the latest checkpoint
+
+    def restore(self, start: Start) -> Progress:
+        """The optimizers' state and the place in the run, if `start` is a checkpoint to resume. The model is loaded."""
+        if not (start.resume and start.meta):
+            return Progress()
+        now = _class_names(self.optimizers)
+        then = start.meta.get("optimizers", now)
+        if sorted(then) != sorted(now):
+            raise UserError(
+                f"{start.path} was trained with {' and '.join(then)}, and the script now has {' and '.join(now)}.\n"
+                "Start a new run with another --out_dir (and --init to keep the weights)"
+            )
+        load_optimizer(self.optimizers, self.model, checkpoints.read(start.path, "optimizer"))
+        say(f"resuming from {start.path} after update {start.meta['step']}")
+        return Progress(**start.meta["progress"])
+
+    def save(self, progress: Progress, log: Log) -> None:
+        log.flush()
+        self.folder = save_checkpoint(
+            self.cfg, self.model, self.names, self.optimizers, progress, self.identity, self.milestone
+        )
+
+    def save_best(self, progress: Progress, score: float) -> None:
+        """Replace <out_dir>/best by the present weights."""
+        progress.best = score
+        save_checkpoint(self.cfg, self.model, self.names, None, progress, self.identity)
+
+
+def _class_names(optimizers: Sequence[Optimizer]) -> list[str]:
+    return [type(optimizer).__name__ for optimizer in optimizers]
+
+
+def _require_one_optimizer_each(model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
+    groups = [group for optimizer in optimizers for group in optimizer.param_groups]
+    holders = Counter(p for group in groups for p in group["params"])
+    if not holders.keys() <= set(model.parameters()):
         raise UserError(
-            f"{folder} was made with other settings: {'; '.join(changes)}.\n"
-            "Restore them, or start a new run with another --out_dir (and --init to keep the weights)"
+            "an optimizer holds a weight that is not the model's, and would not be saved. "
+            "Make it an attribute of the model, and take the optimizers' weights after common.parallelize"
+        )
+    in_none = [name for name, p in trained(model).items() if holders[p] == 0]
+    in_several = [name for name, p in trained(model).items() if holders[p] > 1]
+    if in_none:
+        raise UserError(
+            f"no optimizer has {some(in_none, 3)}, which would never change. "
+            "Give each to one of `optimizers` in train(), or freeze it with requires_grad_(False)"
+        )
+    if in_several:
+        raise UserError(
+            f"two optimizers have {some(in_several, 3)}, which would be stepped twice. "
+            "Take each out of one, as with make_optimizer(model, cfg, leave_out=weights)"
         )
 
 
@@ -813,45 +787,67 @@ def whole_tensor(tensor: Any) -> Tensor:
     """
     if not hasattr(tensor, "device_mesh"):
         return torch.as_tensor(tensor)
-    mesh, local = tensor.device_mesh, tensor.detach().to_local()
-    shards = local.new_empty(mesh.size(-1), -(-len(tensor) // mesh.size(-1)), *tensor.shape[1:])
-    mine = torch.zeros_like(shards[0])  # the last ranks may hold fewer rows
-    mine[: len(local)] = local
+    mesh = tensor.device_mesh
+    local = tensor.detach().to_local()
+    rows_each = math.ceil(len(tensor) / mesh.size(-1))
+    shards = local.new_empty(mesh.size(-1), rows_each, *tensor.shape[1:])
+    mine = torch.zeros_like(shards[0])
+    mine[: len(local)] = local  # the last ranks may hold fewer rows
     dist.all_gather(list(shards), mine, mesh.get_group(mesh.ndim - 1))
     return shards.flatten(0, 1)[: len(tensor)]
 
 
+def _as_list(optimizer: Optimizer | Sequence[Optimizer]) -> Sequence[Optimizer]:
+    return [optimizer] if isinstance(optimizer, Optimizer) else optimizer
+
+
+def _optimizer_state(optimizers: Sequence[Optimizer], model: nn.Module) -> dict[str, Any]:
+    """Under the keys `<parameter>/<field>`."""
+    state_of = {p: state for optimizer in optimizers for p, state in optimizer.state.items()}
+    named = {}
+    for name, p in model.named_parameters():
+        for field, value in sorted(state_of.get(p, {}).items()):
+            if value is not None:
+                named[f"{name}/{field}"] = value
+    return named
+
+
 def save_checkpoint(
-    cfg: Any,
+    cfg: AnyConfig,
     model: nn.Module,
     names: Iterable[str],
-    optimizer: torch.optim.Optimizer | dict[str, Tensor] | None,
+    optimizer: Optimizer | Sequence[Optimizer] | dict[str, Tensor] | None,
     progress: Progress,
     identity: Mapping[str, Any],
     milestone: int = 0,
 ) -> str:
-    """Save the model's tensors `names` and the optimizer, then prune, sparing multiples of `milestone`.
+    """Save the model's tensors `names` and the optimizers, then prune, sparing multiples of `milestone`.
 
     Every rank calls this; rank 0 writes.
     An optimizer that is not torch's is given as its named tensors. Without any, these are the best weights so far,
     and they replace those in <out_dir>/best.
     """
-    run, keep = (cfg.out_dir, cfg.keep_checkpoints) if optimizer else (files.join(cfg.out_dir, "best"), 1)
-    folder, state = checkpoints.folder_for(run, progress.step), model.state_dict()
-    fields = getattr(optimizer, "state", {})
-    moments = [(f"{n}/{k}", v) for n, p in model.named_parameters() for k, v in sorted(fields.get(p, {}).items())]
-    moments += optimizer.items() if isinstance(optimizer, dict) else []
-    groups = {  # generators, so that sharded tensors are gathered one at a time
-        "model": ((name, whole_tensor(state[name])) for name in sorted(names)),
-        "optimizer": ((name, whole_tensor(moment)) for name, moment in moments),
-    }
     meta = {
         "step": progress.step,
         "progress": dataclasses.asdict(progress),
         "identity": identity,
-        "config": dataclasses.asdict(cfg),
+        "config": fields.as_json(cfg),
         "cache": str(files.cache_dir()),
     }
+    if optimizer is None or isinstance(optimizer, dict):
+        moments = optimizer or {}
+    else:
+        moments = _optimizer_state(_as_list(optimizer), model)
+        meta["optimizers"] = _class_names(_as_list(optimizer))
+    state = model.state_dict()
+    groups = {  # generators, so that sharded tensors are gathered one at a time
+        "model": ((name, whole_tensor(state[name])) for name in sorted(names)),
+        "optimizer": ((name, whole_tensor(moment)) for name, moment in moments.items()),
+    }
+    run = cfg.out_dir if optimizer else files.join(cfg.out_dir, "best")
+    keep = cfg.keep_checkpoints if optimizer else 1
+    folder = checkpoints.folder_for(run, progress.step)
+
     problem = None
     try:
         if rank() == 0:
@@ -872,30 +868,24 @@ def save_checkpoint(
     return folder
 
 
-def load_optimizer(optimizer: torch.optim.Optimizer, model: nn.Module, state: Iterable[tuple[str, Tensor]]) -> None:
+def load_optimizer(
+    optimizer: Optimizer | Sequence[Optimizer], model: nn.Module, state: Iterable[tuple[str, Tensor]]
+) -> None:
     """Restore moments named `<parameter>/<field>`, whatever the world size that saved them."""
     parameters: dict[str, Any] = dict(model.named_parameters())
+    owner_of = {p: owner for owner in _as_list(optimizer) for group in owner.param_groups for p in group["params"]}
     for key, value in state:
         name, _, field = key.rpartition("/")
         p = parameters[name]
+        if p not in owner_of:  # it has been frozen since
+            continue
         if value.ndim and hasattr(p, "device_mesh"):
             from torch.distributed.tensor import distribute_tensor
 
             value = distribute_tensor(value, p.device_mesh, p.placements, src_data_rank=None)
-        elif value.ndim or optimizer.defaults.get("fused"):  # only fused optimizers count steps on the device
+        elif value.ndim or owner_of[p].defaults.get("fused"):  # only fused optimizers count steps on the device
             value = value.to(p.device)
-        optimizer.state[p][field] = value.clone()
-
-
-def restore(path: str, meta: dict[str, Any] | None, model: nn.Module, optimizer: torch.optim.Optimizer) -> Progress:
-    """The optimizer's state and the place in the run, if `meta` is that of a checkpoint to resume. Says which."""
-    if meta is None:
-        if path:
-            say(f"weights: {path}")
-        return Progress()
-    load_optimizer(optimizer, model, checkpoints.read(path, "optimizer"))
-    say(f"resuming from {path} after update {meta['step']}")
-    return Progress(**meta["progress"])
+        owner_of[p].state[p][field] = value.clone()
 
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -904,13 +894,6 @@ def restore(path: str, meta: dict[str, Any] | None, model: nn.Module, optimizer:
 
 def _brief(row: Mapping[str, Any]) -> str:
     return "  ".join(f"{key} {value:.4g}" for key, value in row.items())
-
-
-def report(out_dir: str, scores: Mapping[str, float]) -> None:
-    """Print an evaluation and write it to eval.json."""
-    width = max(map(len, scores))
-    say("\n".join(f"{key:<{width}}  {round(value, 4)}" for key, value in scores.items()))
-    on_rank_0(lambda: metrics.write_evaluation(out_dir, scores))
 
 
 def finish(out_dir: str, step: int) -> None:
@@ -925,29 +908,34 @@ class Log:
     """
 
     def __init__(
-        self, cfg: Any, progress: Progress, old_names: Callable[[dict[str, Any]], dict[str, Any]] = dict
+        self, cfg: AnyConfig, progress: Progress, old_names: Callable[[dict[str, Any]], dict[str, Any]] = dict
     ) -> None:
         from tqdm import tqdm
 
-        self.cfg, self.progress, self.old_names = cfg, progress, old_names
+        self.cfg = cfg
+        self.progress = progress
+        self.old_names = old_names
         self.named: set[str] = set()  # corrupt samples already reported by this rank
-        self.warned_of_cuts, self.drawn_at = False, time.monotonic()  # the curves take a while to draw
+        self.warned_of_cuts = False
+        self.drawn_at = time.monotonic()
         on_rank_0(self._open)
         progress.stopping = False
-        hidden = rank() > 0 or not sys.stderr.isatty()
+        hidden = not has_terminal()
         self.bar = tqdm(total=cfg.steps, initial=progress.step, disable=hidden, dynamic_ncols=True, unit="update")
         self._restart_meters()
 
     def _open(self) -> None:
-        metrics.write_config(self.cfg.out_dir, {**dataclasses.asdict(self.cfg), "world_size": world_size()})
+        config = fields.as_json(self.cfg)
+        metrics.write_config(self.cfg.out_dir, {**config, "world_size": world_size()})
         if self.progress.step < self.cfg.steps:
             files.remove(files.join(self.cfg.out_dir, "DONE"))
         if self.progress.stopping:  # that request has been honoured
             files.remove(files.join(self.cfg.out_dir, "STOP"))
-        self.records = metrics.Records(dataclasses.asdict(self.cfg), self.progress.step, say)
+        self.records = metrics.Records(config, self.progress.step, say)
 
     def _restart_meters(self) -> None:
-        self.since = self.progress.step, self.progress.counts.get("samples", 0)
+        self.first_step = self.progress.step
+        self.first_sample = self.progress.counts.get("samples", 0)
         self.seconds = {"step_time": 0.0, "data_time": 0.0}
 
     @contextmanager
@@ -957,6 +945,16 @@ class Log:
         yield
         self.seconds[meter] += time.perf_counter() - start
 
+    def wait_for(self, updates: Iterator[T]) -> T:
+        """The next update's batches. Its time runs from here to `end_update`."""
+        self.began_at = time.perf_counter()
+        with self.timing("data_time"):
+            return next(updates)
+
+    def end_update(self, tallies: Sequence[Tally], max_corrupt_rate: float = 1.0) -> None:
+        self.seconds["step_time"] += time.perf_counter() - self.began_at
+        self.check_data(tallies, max_corrupt_rate)
+
     def check_data(self, tallies: Sequence[Tally], max_corrupt_rate: float = 1.0) -> None:
         """Name the first few corrupt samples, warn once about cut rows, and stop if too much is corrupt."""
         for note in (note for tally in tallies for note in tally.notes):
@@ -965,19 +963,22 @@ class Log:
                 self.bar.write(f"warning: replaced a corrupt sample ({note})")
         if self.progress.counts["cut_rows"] and not self.warned_of_cuts:
             self.warned_of_cuts = True
-            example = "".join([f", such as {name}" for name in gather([t.cut for t in tallies if t.cut])][:1])
+            cut = gather([tally.cut for tally in tallies if tally.cut])
+            example = f", such as {cut[0]}" if cut else ""
             say(f"warning: rows longer than the token limit are cut{example}; metrics.jsonl counts them as cut_rows")
         check_corruption(self.progress.counts, max_corrupt_rate)
 
     def step(self, row: Mapping[str, float], validation: Mapping[str, float]) -> None:
         """Call after every update. A row is written when one is due, and whenever there is a validation."""
-        step, counts = self.progress.step, self.progress.counts
-        speed = (counts["samples"] - self.since[1]) / self.seconds["step_time"]
+        step = self.progress.step
+        counts = self.progress.counts
+        speed = (counts["samples"] - self.first_sample) / self.seconds["step_time"]
         self.bar.set_postfix_str(f"loss {row['loss']:.3f}, {speed:.1f} samples/s", refresh=False)
         self.bar.update()
         if not validation and not is_due(step, self.cfg.log_every, self.cfg.steps):
             return
-        times = {meter: seconds / (step - self.since[0]) for meter, seconds in self.seconds.items()}
+
+        times = {meter: seconds / (step - self.first_step) for meter, seconds in self.seconds.items()}
         val = {key if key.startswith("val_") else f"val_{key}": value for key, value in validation.items()}
         full = {"step": step, **row, **times, "samples_per_s": speed, **counts, **val}
         self._restart_meters()
@@ -991,9 +992,11 @@ class Log:
 
     def flush(self) -> None:
         """Call before each checkpoint, so that the run's folder has every row up to it."""
-        is_due = time.monotonic() > self.drawn_at + 30 or self.progress.step == self.cfg.steps
-        self.drawn_at = time.monotonic() if is_due else self.drawn_at
-        on_rank_0(lambda: self.records.flush(draw=is_due and not self.progress.stopping))  # a stop leaves no time
+        are_curves_due = time.monotonic() > self.drawn_at + 30 or self.progress.step == self.cfg.steps  # they are slow
+        if are_curves_due:
+            self.drawn_at = time.monotonic()
+        draw = are_curves_due and not self.progress.stopping  # a stop leaves no time
+        on_rank_0(lambda: self.records.flush(draw))
 
     def __enter__(self) -> Log:
         return self
@@ -1002,3 +1005,6 @@ class Log:
         self.bar.close()
         if rank() == 0:
             self.records.close()
+
+
+former.keep_names(__name__, "common")

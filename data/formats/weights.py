@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 import argparse
+import hashlib
 import io
 import json
 import os
 import pathlib
 import pickle
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import IO, Any
 
 import safetensors.torch
 import torch
+from torch import Tensor, nn
 
+from ..console import say
 from ..errors import UserError, first_line, some
 from . import files, pickles
 
@@ -137,3 +140,49 @@ def preprocessing(name: str, local_files_only: bool) -> dict[str, Any]:
         "std": config.get("image_std"),
     }
     return {key: value for key, value in stated.items() if value}
+
+
+def fingerprint(weights: Iterable[Tensor]) -> str:
+    """A short hash of frozen weights, which checkpoints leave out. Reads a sample of each tensor; ignores names."""
+    digests = []
+    for p in weights:
+        sample = p.detach().flatten()[:: max(1, p.numel() // 256)].float().cpu().numpy()
+        digests.append(hashlib.sha256(sample.tobytes()).digest())
+    return "weights " + hashlib.sha256(b"".join(sorted(digests))).hexdigest()[:12]
+
+
+def load_weights(
+    model: nn.Module, weights: Mapping[str, Tensor], required: Iterable[str], source: str, partial: bool = False
+) -> set[str]:
+    """Copy weights into a model that is not yet sharded. Returns the frozen ones that changed: checkpoints need them.
+
+    Missing (of `required`), unknown and mis-shaped tensors are an error, or with `partial` are listed and left out.
+    """
+    own = model.state_dict()
+    misshaped = {name for name in weights if name in own and weights[name].shape != own[name].shape}
+    problems = {
+        "missing": sorted(set(required) - set(weights)),
+        "unexpected": sorted(set(weights) - set(own)),
+        "mis-shaped": [f"{n} is {list(weights[n].shape)}, not {list(own[n].shape)}" for n in sorted(misshaped)],
+    }
+    report = "; ".join(f"{kind}: {some(names, 999 if partial else 3)}" for kind, names in problems.items() if names)
+    if report and not partial:
+        raise UserError(
+            f"{source} does not fit the model ({report}). Match its flags, or with --init add --init_partial"
+        )
+    if report:
+        say(f"not loaded from {source} ({report})")
+    fitting = {name: tensor for name, tensor in weights.items() if name in own and name not in misshaped}
+    frozen = [name for name, p in model.named_parameters() if not p.requires_grad and name in fitting]
+    changed = {name for name in frozen if not torch.equal(own[name], fitting[name].to(own[name].dtype))}
+    model.load_state_dict(fitting, strict=False)
+    return changed
+
+
+def require_place(names: Iterable[str], layout: str) -> None:
+    """For an export: `names` are the trained tensors for which the other project's layout has no place."""
+    if names := sorted(names):
+        raise UserError(
+            f"{layout} has no place for {some(names)}, so an export would be another model than the one trained. "
+            "Use the run's checkpoint, or teach the recipe's original.py in data/ where these go"
+        )

@@ -14,6 +14,7 @@ from typing import Any
 import safetensors.torch
 from torch import Tensor
 
+from ..console import say
 from ..errors import UserError
 from ..formats import files, text
 
@@ -98,6 +99,32 @@ def verify(folder: str) -> dict[str, Any]:
         if hashlib.sha256(files.read_bytes(url)).hexdigest() != expected:
             raise Damaged(f"{folder} is damaged: {name} does not match its hash")
     return meta
+
+
+def newest_sound(path: str) -> tuple[str, dict[str, Any]] | None:
+    """(folder, meta.json) of the newest undamaged checkpoint that `path` holds or is."""
+    folders = committed(path)
+    for folder in folders:
+        try:
+            return folder, verify(folder)
+        except Damaged as damage:
+            say(f"warning: {damage}")
+    if folders:
+        raise UserError(f"every checkpoint in {path} is damaged; restore one, or delete them to start anew")
+    return None
+
+
+def require_same(folder: str, meta: dict[str, Any], identity: Mapping[str, Any]) -> None:
+    """`identity` holds, by flag, what may not change within a run. Flags that the checkpoint predates pass."""
+    then = meta["identity"]
+    now = json.loads(json.dumps(identity))
+    changed = [name for name in now if name in then and then[name] != now[name]]
+    if changed:
+        changes = "; ".join(f"--{name} was {then[name]!r}, now {now[name]!r}" for name in changed)
+        raise UserError(
+            f"{folder} was made with other settings: {changes}.\n"
+            "Restore them, or start a new run with another --out_dir (and --init to keep the weights)"
+        )
 
 
 def read(folder: str, group: str) -> Iterator[tuple[str, Tensor]]:
