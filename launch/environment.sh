@@ -17,7 +17,13 @@ fail() {
 # choose_recipe NAME: sets SCRIPT, and INTERPRETER to run it with. NAME is flamingo, mae, xvlm, lora or a script's name.
 choose_recipe() {
     local name=${1#train_} known
-    local scripts=("$ROOT/train_${name%.py}"*.py)
+    name=${name%.py}
+    case $name in # these stay short when a copy such as train_lora_mine.py begins alike
+        mae) name=mae_ipu ;;
+        lora) name=lora_gpt2 ;;
+    esac
+    local scripts=("$ROOT/train_$name"*.py)
+    [[ ! -f $ROOT/train_$name.py ]] || scripts=("$ROOT/train_$name.py")
     if [[ ${#scripts[@]} -ne 1 || ! -f ${scripts[0]} ]]; then
         known=$(cd "$ROOT" && for script in train_*.py; do basename "${script#train_}" .py; done | xargs)
         fail "the first argument must be a recipe, not '$1'; choose from: $known"

@@ -12,7 +12,7 @@ import sys
 import tempfile
 import time
 import traceback
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import pytest
@@ -29,7 +29,7 @@ PEERS = Path(sys.prefix, "peers")  # where tests/run.sh puts the packages that w
 class Recipe:
     """What the shared tests need to know about a recipe. Flags are written as on a command line."""
 
-    module: str
+    module: str  # or the path of an edited copy
     flags: str  # make its demo small, with a global batch that 1 to 4 ranks divide
     accumulate: str  # the same global batch in several passes
     other_model: str  # a change that a resume must refuse
@@ -141,6 +141,9 @@ def _rank_main(module, argv, environment, log, store, patch):
     try:
         if patch:
             patch()
+        if module.endswith(".py"):
+            sys.path.insert(0, str(Path(module).parent))
+            module = Path(module).stem
         importlib.import_module(module).main(argv)
     except Exception:
         traceback.print_exc()
@@ -215,6 +218,25 @@ def demo(recipe, out_dir, flags="", **options):
     return Job(recipe.module, *f"{base} {recipe.flags}".split(), "--out_dir", out_dir, *extra, **options)
 
 
+def edited(recipe, folder, *changes):
+    """The recipe of a copy of a script, folder/train_mine.py, in which each (old, new) text has been replaced."""
+    source = (ROOT / f"{recipe.module}.py").read_text()
+    for old, new in changes:
+        assert source.count(old) == 1, f"{old!r} stands {source.count(old)} times in {recipe.module}.py"
+        source = source.replace(old, new)
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "train_mine.py").write_text(source)
+    return replace(recipe, module=str(folder / "train_mine.py"))
+
+
+def assert_resumes_exactly(recipe, run, flags="", **options):
+    """A copy of a finished run of `demo` makes its last two updates again, to the same bits."""
+    resumed = shutil.copytree(run, f"{run}-resumed")
+    shutil.rmtree(checkpoints.folder_for(resumed, 6))
+    assert "after update 4" in demo(recipe, resumed, flags, **options).succeeds().output
+    assert_identical(resumed, run)
+
+
 def rows(out_dir):
     return [json.loads(line) for line in Path(out_dir, "metrics.jsonl").read_text().splitlines()]
 
@@ -247,13 +269,13 @@ def assert_identical(run, reference):
 def _before_update(action):
     import common
 
-    update = common.update
+    reduce_update = common.reduce_update
 
-    def patched(optimizer, progress, *args, **kwargs):
-        action(progress.step + 1, optimizer)
-        return update(optimizer, progress, *args, **kwargs)
+    def patched(optimizers, progress, *args, **kwargs):
+        action(progress.step + 1, optimizers[0])
+        return reduce_update(optimizers, progress, *args, **kwargs)
 
-    common.update = patched
+    common.reduce_update = patched
 
 
 def touch(path, at, step, optimizer):

@@ -12,7 +12,7 @@ import pytest
 from harness import ROOT, Job, column, demo, evaluation, rows
 from PIL import Image
 
-import common
+from data.run import fields
 
 
 def config(recipe, *argv):
@@ -20,12 +20,12 @@ def config(recipe, *argv):
 
 
 def test_help_documents_every_field_and_imports_nothing_heavy(recipe):
-    command = [sys.executable, "-X", "importtime", ROOT / f"{recipe.module}.py", "--help"]
+    command = [sys.executable, "-X", "importtime", ROOT / f"{recipe.module}.py", "--help_all"]
     result = subprocess.run(command, capture_output=True, text=True, check=True)
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert "torch" in imported and not imported & {"transformers", "open_clip", "timm", "wandb", "matplotlib"}
     module = importlib.import_module(recipe.module)
-    comments = common.field_comments(module.Config)
+    comments = {name: comment.help for name, comment in fields.comments(module.Config).items()}
     for field in dataclasses.fields(module.Config):
         assert f"--{field.name} " in result.stdout and comments.get(field.name), field.name
 

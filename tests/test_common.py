@@ -3,10 +3,12 @@ import math
 import os
 
 import pytest
+import steps
 import torch
 from harness import ROOT
 
 import common
+from data.batching import loader
 from data.errors import UserError
 from data.run import checkpoints
 
@@ -48,15 +50,15 @@ def test_shares_cover_an_update_once(monkeypatch):
         taken = []
         for rank in range(ranks):
             monkeypatch.setattr(os, "environ", {"RANK": str(rank), "WORLD_SIZE": str(ranks)})
-            taken += [position for part in range(parts) for position in common.my_share(100, count, part, parts)]
+            taken += [position for part in range(parts) for position in loader.my_share(100, count, part, parts)]
         assert taken == list(range(100, 100 + count))
 
 
 def fp16_update(progress, gradient, loss=1.0):
     weight = torch.nn.Parameter(torch.zeros(2))
     weight.grad = torch.tensor(gradient) * progress.loss_scale("fp16")
-    options = {"lr": 1.0, "clip": 1.0, "precision": "fp16"}
-    row = common.update(torch.optim.SGD([weight], lr=0), progress, {"loss": torch.tensor(loss)}, [], **options)
+    optimizer = torch.optim.SGD([weight], lr=1.0)
+    row = steps.step(optimizer, progress, {"loss": torch.tensor(loss)}, lr=1.0, peak=1.0, clip=1.0, precision="fp16")
     return weight.tolist(), row
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 import errno
 import functools
+import importlib
 import json
 import os
 import shutil
@@ -176,7 +177,9 @@ def test_hybrid_sharding_on_two_nodes_started_by_srun(split, unbroken, tmp_path)
 
 def use_own_cache(folder, module):
     os.environ["NANORECIPES_CACHE"] = str(folder / f"cache{common.rank()}")
-    del sys.modules[module]  # it reads the variable when it is imported
+    for name in [name for name in sys.modules if name.startswith("data.") and name.endswith(".demo")]:
+        importlib.reload(sys.modules[name])  # these read the variable when they are imported
+    del sys.modules[module]
 
 
 @pytest.mark.thorough

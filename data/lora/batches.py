@@ -18,6 +18,8 @@ from ..batching.order import Order, Tally
 from ..batching.packing import Runs, join
 from ..errors import UserError, blame
 from ..formats import files, weights
+from ..run.fields import AnyConfig
+from . import original
 from .samples import Pair, Source
 
 
@@ -25,7 +27,8 @@ class Encoder:
     """GPT-2's tokenizer, loaded on first use: files of token ids need none."""
 
     def __init__(self, model: str, offline: bool = False) -> None:
-        self.model, self.offline = model, offline
+        self.model = model
+        self.offline = offline
 
     @functools.cached_property
     def tokenizer(self) -> Any:
@@ -46,9 +49,14 @@ class Encoder:
 
     def encode(self, pairs: Sequence[Pair]) -> list[tuple[list[int], list[int]]]:
         """context + <|endoftext|> and " " + completion + <|endoftext|>. Special tokens in the text stay text."""
-        texts = [text for p in pairs if isinstance(p.context, str) for text in (p.context, " " + p.completion)]
-        ids = iter(self._ended(texts) if texts else [])
-        return [(next(ids), next(ids)) if isinstance(p.context, str) else (p.context, p.completion) for p in pairs]
+        encoded = [(pair.context, pair.completion) for pair in pairs]  # some may be token ids already
+        as_text = [number for number, pair in enumerate(pairs) if isinstance(pair.context, str)]
+        if as_text:
+            contexts = self._ended([pairs[number].context for number in as_text])
+            completions = self._ended([" " + pairs[number].completion for number in as_text])
+            for number, context, completion in zip(as_text, contexts, completions):
+                encoded[number] = context, completion
+        return encoded
 
     def decode(self, ids: Sequence[int]) -> str:
         """Up to the first <|endoftext|>."""
@@ -63,7 +71,8 @@ class Table:
     """
 
     def __init__(self, source: Source, encoder: Encoder) -> None:
-        self.url, digest = source.url, hashlib.sha256(repr(source[1:]).encode())
+        self.url = source.url
+        digest = hashlib.sha256(repr(source[1:]).encode())  # of how the file is read, its content and the tokenizer
         with files.open_binary(source.url) as file:
             for chunk in iter(lambda: file.read(1 << 20), b""):
                 digest.update(chunk)
@@ -76,7 +85,8 @@ class Table:
             with files.create_folder(self.folder) as draft:
                 _tokenize(source, encoder, draft)
         about = json.loads((self.folder / "about.json").read_text())
-        self.count, self.largest_id = about["rows"], about["largest_id"]
+        self.count = about["rows"]
+        self.largest_id = about["largest_id"]
         self.fingerprint = f"{self.count} rows ({about['sha256'][:12]})"  # of the ids, so the file's form may change
 
     @functools.cached_property
@@ -95,16 +105,23 @@ class Table:
 
 
 def _tokenize(source: Source, encoder: Encoder, folder: Path) -> None:
-    pairs, digest, count, start, largest = source.pairs(), hashlib.sha256(), 0, 0, 0
+    pairs = source.pairs()
+    digest = hashlib.sha256()
+    count = 0
+    start = 0
+    largest = 0
     with open(folder / "tokens", "wb") as tokens, open(folder / "index", "wb") as index:
         while chunk := list(itertools.islice(pairs, 2048)):
             for pair, (context, completion) in zip(chunk, encoder.encode(chunk)):
                 ids = np.array(context + completion, "<i4")
-                entry = np.array([start, len(context), len(ids), int(pair.where.split()[-1])], "<i8")
+                line = int(pair.where.split()[-1])
+                entry = np.array([start, len(context), len(ids), line], "<i8")
                 tokens.write(ids.tobytes())
                 index.write(entry.tobytes())
                 digest.update(entry[:3].tobytes() + ids.tobytes())
-                count, start, largest = count + 1, start + len(ids), max(largest, int(ids.max()))
+                count += 1
+                start += len(ids)
+                largest = max(largest, int(ids.max()))
     (folder / "about.json").write_text(json.dumps({"rows": count, "largest_id": largest, "sha256": digest.hexdigest()}))
 
 
@@ -118,23 +135,29 @@ class Batch(NamedTuple):
 
 def for_loss(rows: Sequence[tuple[np.ndarray, int]], seq_len: int, objective: str) -> Batch:
     """Rows of (ids, context length), cut to seq_len. "clm" scores the completion, "jlm" the context too."""
-    kept = [(ids[:seq_len], 1 if objective == "jlm" else context) for ids, context in rows]
-    kept = [(ids, first) for ids, first in kept if first < len(ids)]  # first: the place of the first target
-    kept = kept or [(np.zeros(2, np.int64), 2)]  # every rank must run the model, if only on a row without a target
+    kept = []
+    for ids, context in rows:
+        first_target = 1 if objective == "jlm" else context
+        if first_target < min(len(ids), seq_len):
+            kept.append((ids[:seq_len], first_target))
+    if not kept:  # every rank must run the model, if only on a row without a target
+        kept.append((np.zeros(2, np.int64), 2))
     lengths = [len(ids) - 1 for ids, _ in kept]  # the last token predicts nothing
     starts = np.cumsum([0, *lengths])
+    predictors = [start + np.arange(first - 1, len(ids) - 1) for start, (ids, first) in zip(starts, kept)]
     return Batch(
         ids=join([ids[:-1] for ids, _ in kept]),
         positions=join([np.arange(length) for length in lengths]),
         rows=Runs.of(lengths),
-        predictors=join([start + np.arange(first - 1, len(ids) - 1) for start, (ids, first) in zip(starts, kept)]),
+        predictors=join(predictors),
         targets=join([ids[first:] for ids, first in kept]),
     )
 
 
 def for_prompts(prompts: Sequence[Sequence[int]]) -> Batch:
     """Asks for the token after each prompt."""
-    return for_loss([(np.array([*ids, 0]), len(ids)) for ids in prompts], 1 + max(map(len, prompts)), "clm")
+    rows = [(np.array([*ids, 0]), len(ids)) for ids in prompts]  # with a dummy as the one target
+    return for_loss(rows, 1 + max(map(len, prompts)), "clm")
 
 
 @dataclass
@@ -147,8 +170,60 @@ class BatchBuilder:
     objective: str
 
     def __call__(self, positions: Iterable[int]) -> tuple[Batch, Tally]:
-        rows, tally = [self.table.row(self.order.locate(position)[1]) for position in positions], Tally()
-        cut = [where for ids, _, where in rows if len(ids) > self.seq_len]
-        tally.counts.update(samples=len(rows), cut_rows=len(cut))
-        tally.cut = cut[0] if cut else ""
-        return for_loss([row[:2] for row in rows], self.seq_len, self.objective), tally
+        rows = []
+        tally = Tally()
+        for position in positions:
+            _, number = self.order.locate(position)
+            ids, context, where = self.table.row(number)
+            rows.append((ids, context))
+            tally.counts["samples"] += 1
+            if len(ids) > self.seq_len:
+                tally.counts["cut_rows"] += 1
+                tally.cut = tally.cut or where
+        return for_loss(rows, self.seq_len, self.objective), tally
+
+
+def builder(cfg: AnyConfig, vocab_size: int, table: Table, training: bool) -> BatchBuilder:
+    if table.largest_id >= vocab_size:
+        raise UserError(f"{table.url} has the token id {table.largest_id}, which {cfg.model_card} does not know")
+    order = Order([table.count], cfg.seed if training else 0)
+    return BatchBuilder(table, order, cfg.seq_len, cfg.obj if training else "clm")
+
+
+def encoder_for(cfg: AnyConfig) -> Encoder:
+    return Encoder(original.hub_name(cfg.model_card), cfg.offline)
+
+
+def source_for(cfg: AnyConfig, flag: str) -> Source:
+    return Source(getattr(cfg, flag), cfg.context_column, cfg.completion_column, cfg.tokenize_e2e)
+
+
+def open_table(cfg: AnyConfig, flag: str, encoder: Encoder) -> Table | None:
+    with blame(flag):
+        return Table(source_for(cfg, flag), encoder) if getattr(cfg, flag) else None
+
+
+class Data(NamedTuple):
+    training: Table
+    held_out: Table | None
+
+    def builders(self, cfg: AnyConfig, vocab_size: int) -> tuple[BatchBuilder, BatchBuilder | None]:
+        training = builder(cfg, vocab_size, self.training, training=True)
+        held_out = builder(cfg, vocab_size, self.held_out, training=False) if self.held_out else None
+        return training, held_out
+
+
+def open_data(cfg: AnyConfig) -> Data:
+    encoder = encoder_for(cfg)
+    with blame("train_data"):
+        training = Table(source_for(cfg, "train_data"), encoder)
+    return Data(training, open_table(cfg, "valid_data", encoder))
+
+
+def prompt_ids(cfg: AnyConfig, encoder: Encoder) -> list[int]:
+    """For --mode sample: --prompt, or else the first held-out context."""
+    if not (cfg.prompt or cfg.valid_data):
+        raise UserError("--mode sample needs --prompt")
+    pair = Pair("--prompt", cfg.prompt, "") if cfg.prompt else next(source_for(cfg, "valid_data").pairs())
+    context, _ = encoder.encode([pair])[0]
+    return context

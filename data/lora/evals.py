@@ -11,9 +11,11 @@ from typing import Any
 
 from .. import scores
 from ..batching.order import subset
-from ..errors import UserError
+from ..console import say
+from ..errors import UserError, blame
 from ..formats import files, text
-from .batches import Encoder
+from ..run.fields import AnyConfig
+from .batches import Encoder, source_for
 from .samples import Pair
 
 
@@ -54,17 +56,19 @@ class References:
 
     def write_ids(self, url: str, predictions: Sequence[list[int]], length: int) -> None:
         """The original's output of the beam search: one line for each row, padded with zeros."""
-        rows = sorted(
-            (row, ids + [0] * (length - len(ids))) for rows, ids in zip(self.groups, predictions) for row in rows
-        )
-        _write_lines(url, [json.dumps({"id": row, "predict": ids}) for row, ids in rows])
+        padded_ids_of = {}
+        for rows, ids in zip(self.groups, predictions):
+            for row in rows:
+                padded_ids_of[row] = ids + [0] * (length - len(ids))
+        _write_lines(url, [json.dumps({"id": row, "predict": ids}) for row, ids in sorted(padded_ids_of.items())])
 
     def read_ids(self, url: str) -> list[list[int]]:
         """From such a file, each group's last prediction."""
         owner = {row: number for number, rows in enumerate(self.groups) for row in rows}
         found: dict[int, list[int]] = {}
         for where, (row, ids) in text.read_columns(url, ["id"], ["predict"]):
-            if not (isinstance(row, int) and isinstance(ids, list) and all(isinstance(i, int) and i >= 0 for i in ids)):
+            are_ids = isinstance(ids, list) and all(isinstance(token, int) and token >= 0 for token in ids)
+            if not (isinstance(row, int) and are_ids):
                 raise UserError(f'{where}: expected a row number as "id" and token ids as "predict"')
             if row in owner:
                 found[owner[row]] = ids
@@ -75,8 +79,11 @@ class References:
 
     def _clean(self, content: Any, encoder: Encoder) -> str:
         content = first_paragraph(content if isinstance(content, str) else encoder.decode(content))
-        content = re.sub(r"\W", r" \g<0> ", content) if self.tokenize else content
-        return " ".join((content.lower() if self.lower else content).split())  # one line, or the files would shift
+        if self.tokenize:
+            content = re.sub(r"\W", r" \g<0> ", content)
+        if self.lower:
+            content = content.lower()
+        return " ".join(content.split())  # one line, or the files would shift
 
     def score(
         self, predictions: Sequence[list[int]], encoder: Encoder, pred_url: str, ref_url: str
@@ -84,20 +91,54 @@ class References:
         """Writes the files that the official scorers read. `bleu_shuffled` pairs each text with another context."""
         guesses = [self._clean(ids, encoder) for ids in predictions]
         truths = [[self._clean(self.pairs[row].completion, encoder) for row in rows] for rows in self.groups]
-        _write_lines(pred_url, guesses)
         if self.benchmark == "e2e":
+            _write_lines(pred_url, guesses)
             _write_lines(ref_url, [line for group in truths for line in [*filter(None, group), ""]])
-            style, rest = "e2e", {"nist": scores.nist(guesses, truths), "rouge_l": scores.rouge_l(guesses, truths)}
-            rest["cider"] = fmean(scores.cider(guesses, truths))
+            style = "e2e"
+            others = {
+                "nist": scores.nist(guesses, truths),
+                "rouge_l": scores.rouge_l(guesses, truths),
+                "cider": fmean(scores.cider(guesses, truths)),
+            }
         else:
-            truths = [(group + group[:1] * self.count)[: self.count] for group in truths]
+            truths = [(group + group[:1] * self.count)[: self.count] for group in truths]  # filled with the first
             for i in range(self.count):
                 _write_lines(files.join(ref_url, f"reference{i}"), [group[i] for group in truths], end="")
             _write_lines(pred_url, guesses, end="")  # WebNLG's scorer takes a final line feed for one more segment
-            style, rest = "moses", {"ter": scores.ter(guesses, truths)}
+            style = "moses"
+            others = {"ter": scores.ter(guesses, truths)}
         half = len(guesses) // 2  # neighbouring contexts are alike, so shift far
         shuffled = scores.bleu(guesses[half:] + guesses[:half], truths, style)
-        return {"bleu": scores.bleu(guesses, truths, style), "bleu_shuffled": shuffled, **rest}
+        return {"bleu": scores.bleu(guesses, truths, style), "bleu_shuffled": shuffled, **others}
+
+
+def open_references(cfg: AnyConfig) -> References | None:
+    flag = "input_file" if cfg.input_file else "valid_data"
+    if not cfg.generate or not getattr(cfg, flag):
+        return None
+    with blame(flag):
+        pairs = list(source_for(cfg, flag).pairs())
+    groups = References.group(pairs, cfg.filter, cfg.ref_unique_file, cfg.eval_samples)
+    benchmark = pairs[0].benchmark if cfg.ref_type == "auto" else cfg.ref_type
+    return References(pairs, groups, benchmark, cfg.ref_num, cfg.tokenize, cfg.lower)
+
+
+def ids_file(cfg: AnyConfig) -> str:
+    """Where the generated ids go."""
+    is_elsewhere = cfg.output_file.startswith("/") or "://" in cfg.output_file
+    return cfg.output_file if is_elsewhere else files.join(cfg.out_dir, cfg.output_file)
+
+
+def text_scores(
+    references: References, predictions: list[list[int]], encoder: Encoder, cfg: AnyConfig
+) -> dict[str, float]:
+    """Scores the predictions, prints a few, and writes the files that the official scorers read."""
+    for context, prediction in zip(references.prompts(encoder), predictions[:3]):
+        say(f"{encoder.decode(context)}  ->  {first_paragraph(encoder.decode(prediction))}")
+    name = "references.txt" if references.benchmark == "e2e" else "references"
+    pred_url = cfg.output_pred_file or files.join(cfg.out_dir, "samples", "predictions.txt")
+    ref_url = cfg.output_ref_file or files.join(cfg.out_dir, "samples", name)
+    return references.score(predictions, encoder, pred_url, ref_url)
 
 
 def _write_lines(url: str, lines: Sequence[str], end: str = "\n") -> None:

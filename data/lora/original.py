@@ -53,10 +53,12 @@ def read_original(url: str) -> dict[str, Tensor]:
     """One of microsoft/LoRA's files: an adapter, a whole model, or the pretrained weights that it starts from."""
     if files.is_dir(url):
         raise UserError(f"{url} holds no checkpoint of ours; a transformers model goes to --model_card")
-    content, state = weights.read(url), {}
+    content = weights.read(url)
+    state = {}
     for key, value in content.get("model_state_dict", content).items():
         name = re.sub(r"^(module\.)?(transformer\.)?", "", str(key))
-        name = re.sub(r"\.b$", ".bias", re.sub(r"\.[gw]$", ".weight", name))
+        name = re.sub(r"\.[gw]$", ".weight", name)  # the names of OpenAI's first release
+        name = re.sub(r"\.b$", ".bias", name)
         if isinstance(value, Tensor) and not re.search(r"\.attn\.(masked_)?bias$", name):  # causal masks
             state[name] = value
     if any(name.startswith("base_model.") for name in state):
@@ -67,6 +69,11 @@ def read_original(url: str) -> dict[str, Tensor]:
     return state
 
 
+def is_adapter(name: str) -> bool:
+    """Whether a tensor is part of an adapter, as the other layouts know it."""
+    return name.endswith((".attn.c_attn.lora_A", ".attn.c_attn.lora_B"))
+
+
 def rank_of(state: Mapping[str, Tensor]) -> int:
     return next((len(value) // 2 for name, value in state.items() if name.endswith("lora_A")), 0)
 
@@ -74,7 +81,8 @@ def rank_of(state: Mapping[str, Tensor]) -> int:
 def spread(lora_b: Tensor) -> Tensor:
     """lora_B (2d, r) as the (3d, 2r) matrix that takes [A_q x | A_v x] to [q | 0 | v]."""
     q, v = lora_b.chunk(2)
-    return torch.block_diag(q, q[:, :0], v)
+    k = q[:, :0]  # d rows without a column
+    return torch.block_diag(q, k, v)
 
 
 def _write_tensors(url: str, state: Mapping[str, Tensor]) -> None:
@@ -108,12 +116,12 @@ def write_transformers(folder: str, state: Mapping[str, Tensor], scale: float, c
     """A GPT2LMHeadModel folder, with `scale` times the adapter merged into its weights."""
     merged = {name: tensor for name, tensor in state.items() if "lora_" not in name}
     for layer in (name.removesuffix("lora_A") for name in state if name.endswith("lora_A")):
-        merged[layer + "weight"] = (
-            state[layer + "weight"] + scale * (spread(state[layer + "lora_B"]) @ state[layer + "lora_A"]).T
-        )
+        change = spread(state[layer + "lora_B"]) @ state[layer + "lora_A"]  # (out, in)
+        merged[layer + "weight"] = state[layer + "weight"] + scale * change.T
     _write_tensors(files.join(folder, "model.safetensors"), {f"transformer.{k}": v for k, v in merged.items()})
     with tempfile.TemporaryDirectory() as scratch:
-        for part in (config,) if tokenizer is None else (config, tokenizer):
-            part.save_pretrained(scratch)
+        config.save_pretrained(scratch)
+        if tokenizer is not None:
+            tokenizer.save_pretrained(scratch)
         for path in Path(scratch).iterdir():
             files.write_bytes(files.join(folder, path.name), path.read_bytes())

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ..errors import UserError
@@ -38,7 +38,8 @@ class Source(NamedTuple):
         empty = True
         for pair in self._read():
             is_text = isinstance(pair.context, str) and isinstance(pair.completion, str)
-            if not is_text and not (_is_ids(pair.context) and _is_ids(pair.completion) and pair.context):
+            is_ids = _is_ids(pair.context) and _is_ids(pair.completion) and pair.context
+            if not is_text and not is_ids:
                 raise UserError(f"{pair.where}: context and completion must both be text, or both lists of token ids")
             empty = False
             yield pair
@@ -46,29 +47,52 @@ class Source(NamedTuple):
             raise UserError(f"{self.url} has no rows")
 
     def _read(self) -> Iterator[Pair]:
-        named = bool(self.context_column or self.completion_column)
+        if text.is_json(self.url):
+            return self._from_json()
+        first_line = text.start_of(self.url).partition("\n")[0]
+        if "||" in first_line and not self._names_columns():
+            return self._from_e2e_text()
+        return self._from_csv()
+
+    def _names_columns(self) -> bool:
+        """If the user names a column, the file is their own and no benchmark's."""
+        return bool(self.context_column or self.completion_column)
+
+    def _columns(self) -> tuple[Sequence[str], Sequence[str]]:
+        """The accepted names of the two columns."""
         context = [self.context_column] if self.context_column else CONTEXT_COLUMNS
         completion = [self.completion_column] if self.completion_column else COMPLETION_COLUMNS
-        if text.is_json(self.url):
-            for where, record in text.read_records(self.url):
-                if not named and ("entries" in record or "tripleset" in record):
-                    yield from _from_triples(record, where)
-                else:
-                    extra = ("webnlg", bool(record["cate"])) if "cate" in record else ("e2e", None)
-                    yield Pair(where, text.pick(record, context, where), text.pick(record, completion, where), *extra)
-        elif not named and "||" in text.start_of(self.url).partition("\n")[0]:
-            for number, line in text.read_lines(self.url):
-                where, fields = f"{self.url}, line {number}", line.strip().split("||")
-                if len(fields) == 2:
-                    yield Pair(where, fields[0].strip(), fields[1].strip())
-                elif line.strip():
-                    raise UserError(f"{where}: expected one || between context and reference, found {len(fields) - 1}")
-        else:
-            for where, (left, right) in text.read_columns(self.url, context, completion):
-                if not named and re.fullmatch(rf"{E2E_SLOT}(, *{E2E_SLOT})*", left):
-                    words = E2E_WORD.findall(unicodedata.normalize("NFC", right))  # a loose accent would split its word
-                    left, right = _e2e_context(left), " ".join(words) if self.tokenize_e2e else right
-                yield Pair(where, left, right)
+        return context, completion
+
+    def _from_json(self) -> Iterator[Pair]:
+        for where, record in text.read_records(self.url):
+            if ("entries" in record or "tripleset" in record) and not self._names_columns():
+                yield from _from_triples(record, where)
+                continue
+            context, completion = (text.pick(record, column, where) for column in self._columns())
+            if "cate" in record:  # WebNLG, as the original's scripts convert it
+                yield Pair(where, context, completion, "webnlg", seen=bool(record["cate"]))
+            else:
+                yield Pair(where, context, completion)
+
+    def _from_e2e_text(self) -> Iterator[Pair]:
+        for number, line in text.read_lines(self.url):
+            where = f"{self.url}, line {number}"
+            parts = line.strip().split("||")
+            if len(parts) == 2:
+                yield Pair(where, parts[0].strip(), parts[1].strip())
+            elif line.strip():
+                raise UserError(f"{where}: expected one || between context and reference, found {len(parts) - 1}")
+
+    def _from_csv(self) -> Iterator[Pair]:
+        for where, (context, completion) in text.read_columns(self.url, *self._columns()):
+            is_e2e = not self._names_columns() and re.fullmatch(rf"{E2E_SLOT}(, *{E2E_SLOT})*", context)
+            if is_e2e:
+                context = _e2e_context(context)
+            if is_e2e and self.tokenize_e2e:
+                composed = unicodedata.normalize("NFC", completion)  # a loose accent would split its word
+                completion = " ".join(E2E_WORD.findall(composed))
+            yield Pair(where, context, completion)
 
 
 def _is_ids(value: Any) -> bool:
@@ -78,7 +102,8 @@ def _is_ids(value: Any) -> bool:
 def _e2e_context(record: str) -> str:
     """`name[Alimentum], priceRange[£20-25]` -> `name : Alimentum | price : £ 20 - 25`."""
     context = " | ".join(f"{E2E_NAMES.get(slot, slot)} : {value}" for slot, value in re.findall(E2E_SLOT, record))
-    return re.sub(r"(?<=\d)-(?=\d)", " - ", re.sub(r"£(?=\d)", "£ ", context))
+    context = re.sub(r"£(?=\d)", "£ ", context)
+    return re.sub(r"(?<=\d)-(?=\d)", " - ", context)
 
 
 def _from_triples(record: dict[str, Any], where: str) -> Iterator[Pair]:

@@ -13,6 +13,7 @@ from statistics import median
 import torch
 
 sys.path[:0] = [str(Path(__file__).parents[2])]
+sys.path.append(str(Path(__file__).parents[1]))  # for steps.py
 sys.path.append(str(Path(sys.prefix, "peers")))  # where tests/run.sh installs them
 
 

@@ -12,14 +12,16 @@ import tempfile
 
 import compare  # first: it puts the repository on the path
 import numpy as np
+import steps
 import torch
 
 import common
 import train_lora_gpt2 as lora
+from data.batching import loader
 from data.batching.order import subset
 from data.errors import UserError
 from data.formats import weights
-from data.lora import batches as completions, original as gpt2
+from data.lora import batches, original
 from data.lora.samples import Source
 
 BATCH, BEAMS, PROMPTS, NEW_TOKENS = 8, 10, 4, 24
@@ -44,21 +46,21 @@ def write_models(folder):
     from transformers import GPT2Config, GPT2LMHeadModel
 
     try:
-        config, state = gpt2.read_pretrained("gpt2.sm", offline=False)
-        gpt2.write_transformers(f"{folder}/gpt2", state, 0, config, None)
+        config, state = original.read_pretrained("gpt2.sm", offline=False)
+        original.write_transformers(f"{folder}/gpt2", state, 0, config, None)
     except UserError as error:
         print(f"{error}\nusing random weights")
         GPT2LMHeadModel(GPT2Config()).save_pretrained(f"{folder}/gpt2")
-    model, _ = lora.build_model(configure(folder), lora.Start())
+    model, _ = lora.build_model(configure(folder), common.Start())
     adapter = {name: 0.01 * torch.randn_like(model.get_parameter(name)) for name in model.trained()}
     torch.save(adapter, f"{folder}/adapter.pt")
-    gpt2.write_peft(f"{folder}/peft", adapter, f"{folder}/gpt2", 32, 0.0)
+    original.write_peft(f"{folder}/peft", adapter, f"{folder}/gpt2", 32, 0.0)
 
 
 def draw_rows(file, count):
     """(ids, context length)."""
     if file:
-        table = completions.Table(Source(file), completions.Encoder(gpt2.hub_name("gpt2.sm")))
+        table = batches.Table(Source(file), batches.Encoder(original.hub_name("gpt2.sm")))
         return [table.row(i)[:2] for i in subset(table.count, count)]
     rng = np.random.RandomState(0)
     lengths = rng.normal([28.5, 24.8], [7, 8], (count, 2)).clip(5).astype(int)
@@ -76,9 +78,9 @@ def ours(folder, rows, device):
     optimizer, progress = lora.make_optimizer(model, cfg), common.Progress()
 
     def update(number):
-        batch = common.to_device(completions.for_loss(rows[number * BATCH :][:BATCH], cfg.seq_len, "clm"), device)
-        terms = lora.accumulate_gradients(model, [batch], cfg, 1.0)
-        return [common.update(optimizer, progress, terms, [], lr=cfg.lr, clip=0, precision="fp32")["loss"]]
+        batch = loader.to_device(batches.for_loss(rows[number * BATCH :][:BATCH], cfg.seq_len, "clm"), device)
+        terms = steps.backward(model, [batch], cfg.label_smooth)
+        return [steps.step(optimizer, progress, terms, cfg.lr, cfg.lr)["loss"]]
 
     return update
 

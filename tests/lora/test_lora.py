@@ -14,16 +14,17 @@ from harness import Job, assert_identical, column, evaluation, fixture, rows, sa
 import train_lora_gpt2 as lora
 from data import scores
 from data.errors import UserError
-from data.lora import batches as completions
+from data.lora import batches
+from data.lora.demo import DEMO, write_demo
 from data.lora.samples import Pair, Source
 
-RECIPE, DEMO = harness.RECIPES["lora"], lora.DEMO
+RECIPE = harness.RECIPES["lora"]
 
 
 @pytest.fixture(scope="module", autouse=True)
 def world():
     if not DEMO.exists():
-        lora.write_demo()
+        write_demo()
 
 
 def demo(out_dir, flags="", **options):
@@ -36,7 +37,7 @@ def build(out_dir, *flags):
 
 
 def encoder():
-    return completions.Encoder(f"{DEMO}/gpt2")
+    return batches.Encoder(f"{DEMO}/gpt2")
 
 
 # Formats
@@ -57,7 +58,7 @@ def test_every_format_gives_the_same_ids(tmp_path, encoding):
     fingerprints = set()
     for name, content in {**FORMS, "ids": json.dumps({"context": context, "completion": completion})}.items():
         (tmp_path / f"{name} é").write_bytes(content.replace("\n", "\r\n").encode(encoding))
-        table = completions.Table(Source(str(tmp_path / f"{name} é")), encoder())
+        table = batches.Table(Source(str(tmp_path / f"{name} é")), encoder())
         assert table.count == 1 and (table.row(0)[0].tolist(), table.row(0)[1]) == (
             context + completion,
             len(context),
@@ -131,7 +132,7 @@ def test_packed_loss_and_gradients_equal_transformers(tmp_path, objective):
         expected += (
             F.cross_entropy(logits, ids[first:], reduction="sum", label_smoothing=0.1) if first < len(ids) else 0
         )
-    loss = ours(completions.for_loss(examples, limit, objective), 0.1)
+    loss = ours(batches.for_loss(examples, limit, objective), 0.1)
     torch.testing.assert_close(loss, expected)
     (loss + expected).backward()
     grads = ({name: p.grad for name, p in model.named_parameters()} for model in (ours, theirs.transformer))
@@ -156,7 +157,7 @@ def plain_search(model, prompt, cfg):
     for length in range(1, cfg.eval_len + 1):
         grown = []
         for score, ids in live:
-            logits = model.logits(model.hidden(*completions.for_prompts([prompt + ids])[:4]))
+            logits = model.logits(model.hidden(*batches.for_prompts([prompt + ids])[:4]))
             top = (
                 lora.restrict(logits, torch.tensor([ids], dtype=torch.int64), stops, cfg)
                 .log_softmax(1)[0]
@@ -320,7 +321,7 @@ def test_peft_and_transformers_load_a_trained_export(unbroken, tmp_path):
     Job("train_lora_gpt2", "--mode", "export", "--init", unbroken(RECIPE), "--out_dir", tmp_path).succeeds()
     ids = transformers.AutoTokenizer.from_pretrained(tmp_path / "export" / "merged")("top : red cross")["input_ids"]
     model = build(unbroken(RECIPE))[0]
-    ours = model.logits(model.hidden(*completions.for_prompts([ids])[:3], None))
+    ours = model.logits(model.hidden(*batches.for_prompts([ids])[:3], None))
     for loader, name in [
         (transformers.AutoModelForCausalLM, "merged"),
         (pytest.importorskip("peft").AutoPeftModelForCausalLM, "adapter"),

@@ -5,6 +5,7 @@ from statistics import fmean
 
 import numpy as np
 import pytest
+import steps
 import torch
 import transformers
 from harness import evaluation, fixture
@@ -13,7 +14,7 @@ from safetensors.torch import load_file
 import common
 import train_lora_gpt2 as lora
 from data import scores
-from data.lora import batches as completions
+from data.lora import batches
 from data.lora.samples import Source
 
 pytestmark = pytest.mark.golden
@@ -58,7 +59,7 @@ class Golden:
 
     def batch(self, rows, objective):
         joined = [(np.array(row["context"] + row["completion"]), len(row["context"])) for row in rows]
-        return completions.for_loss(joined, self.about["seq_len"], objective)
+        return batches.for_loss(joined, self.about["seq_len"], objective)
 
     def named(self, prefix):
         prefix += ".transformer."
@@ -88,7 +89,7 @@ def test_inputs_targets_and_masks(golden, objective):
 @torch.no_grad()
 def test_activations_and_logits(golden):
     model, seen = golden.load()[0], {}
-    whole = completions.for_loss([(np.append(ids, 0), 1) for ids in golden.tensors["input"].numpy()], 999, "clm")
+    whole = batches.for_loss([(np.append(ids, 0), 1) for ids in golden.tensors["input"].numpy()], 999, "clm")
     model.h[0].attn["c_attn"].register_forward_hook(lambda _, x, y: seen.update({"c_attn0.in": x[0], "c_attn0.out": y}))
     model.h[0].register_forward_hook(lambda _, x, y: seen.update({"block0.out": y}))
     seen["ln_f.out"] = model.hidden(*whole[:4])
@@ -103,7 +104,7 @@ def test_losses_and_gradients(golden, name):
     settings = {"label_smooth": golden.about["label_smooth"] * name.endswith("smooth")}
     model, cfg = golden.load(**settings, **({"init_checkpoint": golden.base_file()} if name == "base" else {}))
     batch = golden.batch(golden.about["rows"], "jlm" if "jlm" in name else "clm")
-    close(lora.accumulate_gradients(model, [batch], cfg, 1.0)["loss"], golden.tensors[f"loss.{name}"][0])
+    close(steps.backward(model, [batch], cfg.label_smooth)["loss"], golden.tensors[f"loss.{name}"][0])
     expected = golden.named(f"grad.{name}")
     close({key: model.get_parameter(key).grad for key in expected}, expected)
     assert name == "base" or set(expected) == set(model.trained())
@@ -118,9 +119,9 @@ def test_training_runs(golden):
         logged = []
         for step in range(cfg.steps):
             chosen = [rows[(step * cfg.train_batch_size + i) % len(rows)] for i in range(cfg.train_batch_size)]
-            terms = lora.accumulate_gradients(model, [golden.batch(chosen, cfg.obj)], cfg, 1.0)
+            terms = steps.backward(model, [golden.batch(chosen, cfg.obj)], cfg.label_smooth)
             lr = lora.learning_rate(cfg, step, cfg.steps)
-            logged.append(common.update(optimizer, progress, terms, [], lr=lr, clip=cfg.clip, precision="fp32"))
+            logged.append(steps.step(optimizer, progress, terms, lr, cfg.lr, cfg.clip))
         expected = golden.about["expected"]["train"][name]
         assert [row["loss"] for row in logged] == pytest.approx(expected["losses"], abs=1e-4)
         assert [row["lr"] for row in logged] == pytest.approx(expected["lrs"])
@@ -192,10 +193,10 @@ def test_e2es_csv_gives_the_rows_of_its_text_file():
 
 @pytest.mark.hub(GPT2)
 def test_token_ids_of_every_format():
-    encoder, expected = completions.Encoder(GPT2), read("encoding.json")
+    encoder, expected = batches.Encoder(GPT2), read("encoding.json")
     for name, totals in expected["totals"].items():
         source = Source(str(fixture("data", name)))
-        table, pairs = completions.Table(source, encoder), list(source.pairs())
+        table, pairs = batches.Table(source, encoder), list(source.pairs())
         rows = [table.row(i) for i in range(table.count)]
         assert totals == {
             "rows": len(rows),

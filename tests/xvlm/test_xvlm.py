@@ -30,7 +30,7 @@ import train_xvlm as recipe
 from data import boxes, convert_tasks
 from data.batching.order import generator
 from data.errors import Rejected, UserError
-from data.formats import files, taskfiles
+from data.formats import files, taskfiles, vit
 from data.formats.lines import Lines
 from data.run import checkpoints
 from data.xvlm import original as xvlm, towers
