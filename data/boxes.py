@@ -1,4 +1,8 @@
-"""Boxes as [x, y, width, height] in pixels, unless a name says otherwise, and the scoring of predicted ones."""
+"""Boxes in an image: their three forms, their geometry, and the scoring of predicted ones.
+
+A plain `box` is [x, y, width, height] in pixels, from its top left corner.
+`centred` is [centre x, centre y, width, height] and `corners` is [x1, y1, x2, y2], both as shares of the image.
+"""
 
 from __future__ import annotations
 
@@ -8,30 +12,22 @@ from typing import Any
 
 import numpy as np
 
-Box = Any  # four numbers, in a list or an array
+Box = Any  # four numbers in a list, a tuple or an array; a detector's score may follow them
+
+BEFORE, LEVEL, AFTER = range(3)  # GeoText's labels for where one box lies from another, along one axis
 
 
 def is_box(value: Any) -> bool:
-    is_long_enough = isinstance(value, (list, tuple)) and len(value) >= 4
-    return is_long_enough and all(isinstance(v, (int, float)) and math.isfinite(v) for v in value[:4])
-
-
-def overlap(a: Box, b: Box) -> list[float]:
-    """Width and height are 0 where there is none."""
-    x, y = max(a[0], b[0]), max(a[1], b[1])
-    return [x, y, max(0, min(a[0] + a[2], b[0] + b[2]) - x), max(0, min(a[1] + a[3], b[1] + b[3]) - y)]
-
-
-def iou(a: Box, b: Box, least_overlap: float = 0) -> float:
-    """X-VLM's scorer takes a `least_overlap` of one pixel on either axis for none."""
-    _, _, width, height = overlap(a, b)
-    shared = width * height if min(width, height) > least_overlap else 0.0
-    return shared and shared / (a[2] * a[3] + b[2] * b[3] - shared)
+    """Whether a value from a user's file starts with four finite numbers."""
+    if not isinstance(value, (list, tuple)) or len(value) < 4:
+        return False
+    return all(isinstance(number, (int, float)) and math.isfinite(number) for number in value[:4])
 
 
 def to_centre(box: Box, width: float, height: float) -> list[float]:
-    """(centre x, centre y, width, height) as shares of the image."""
-    return [(box[0] + box[2] / 2) / width, (box[1] + box[3] / 2) / height, box[2] / width, box[3] / height]
+    """The centred form of a box in an image of this width and height."""
+    x, y, w, h = box[:4]
+    return [(x + w / 2) / width, (y + h / 2) / height, w / width, h / height]
 
 
 def from_centre(centred: Box, width: float, height: float) -> list[float]:
@@ -40,8 +36,9 @@ def from_centre(centred: Box, width: float, height: float) -> list[float]:
 
 
 def to_corners(box: Box, width: float, height: float) -> list[float]:
-    """(x1, y1, x2, y2) as shares of the image."""
-    return [box[0] / width, box[1] / height, (box[0] + box[2]) / width, (box[1] + box[3]) / height]
+    """The corners of a box in an image of this width and height."""
+    x, y, w, h = box[:4]
+    return [x / width, y / height, (x + w) / width, (y + h) / height]
 
 
 def from_corners(corners: Box, width: float, height: float) -> list[float]:
@@ -49,60 +46,118 @@ def from_corners(corners: Box, width: float, height: float) -> list[float]:
     return [x1 * width, y1 * height, (x2 - x1) * width, (y2 - y1) * height]
 
 
+def overlap(a: Box, b: Box) -> list[float]:
+    """The box that two boxes share. Its width or height is 0 if they do not meet."""
+    a_x, a_y, a_width, a_height = a[:4]
+    b_x, b_y, b_width, b_height = b[:4]
+    left = max(a_x, b_x)
+    top = max(a_y, b_y)
+    right = min(a_x + a_width, b_x + b_width)
+    bottom = min(a_y + a_height, b_y + b_height)
+    return [left, top, max(0, right - left), max(0, bottom - top)]
+
+
+def area(box: Box) -> float:
+    _, _, width, height = box[:4]
+    return width * height
+
+
+def iou(a: Box, b: Box, least_overlap: float = 0) -> float:
+    """Intersection over union. It is 0 unless the overlap is wider and higher than `least_overlap` (X-VLM: 1 pixel)."""
+    _, _, width, height = overlap(a, b)
+    shared = width * height
+    if shared and min(width, height) > least_overlap:
+        return shared / (area(a) + area(b) - shared)
+    return 0.0
+
+
 def suppress(corners: np.ndarray, limit: float) -> list[int]:
-    """Of boxes in order of rank, those whose IoU with every better one that is kept is at most `limit`."""
-    areas, kept = (corners[:, 2:] - corners[:, :2]).prod(1), list[int]()
-    for number, box in enumerate(corners):
-        shared = (np.minimum(corners[kept, 2:], box[2:]) - np.maximum(corners[kept, :2], box[:2])).clip(0).prod(1)
-        if (shared <= limit * (areas[kept] + areas[number] - shared)).all():
-            kept.append(number)
-    return kept
+    """Non-maximum suppression of boxes that are sorted best first. Returns the numbers of those that are kept.
+
+    A box is dropped if its IoU with a better box that is kept is above `limit`.
+    """
+    if len(corners) < 2:  # the usual case in training data, and much quicker
+        return list(range(len(corners)))
+
+    import torch
+    from torchvision.ops import nms
+
+    ranked = torch.from_numpy(corners.astype(np.float64))
+    scores = torch.arange(len(ranked), 0, -1, dtype=torch.float64)
+    return nms(ranked, scores, limit).tolist()
 
 
 def around(box: Box, width: int, height: int, rng: np.random.RandomState) -> list[int]:
     """A random part of the image that holds the box: each edge lies anywhere between the box's and the image's."""
-    left, top = (rng.randint(math.floor(edge) + 1) for edge in box[:2])
-    right = rng.randint(min(width, math.ceil(box[0] + box[2])), width + 1)
-    bottom = rng.randint(min(height, math.ceil(box[1] + box[3])), height + 1)
+    x, y, w, h = box[:4]
+    left = rng.randint(math.floor(x) + 1)
+    top = rng.randint(math.floor(y) + 1)
+    right = rng.randint(min(width, math.ceil(x + w)), width + 1)
+    bottom = rng.randint(min(height, math.ceil(y + h)), height + 1)
     return [left, top, right - left, bottom - top]
 
 
 def within(box: Box, crop: Box, size: int, mirrored: bool) -> list[float]:
-    """The part of the box inside the crop, once that is resized to size x size."""
+    """The part of the box inside the crop, once the crop is resized to size x size and perhaps mirrored."""
+    crop_x, crop_y, crop_width, crop_height = crop[:4]
     x, y, w, h = overlap(box, crop)
-    x = crop[0] + crop[2] - x - w if mirrored else x - crop[0]
-    return [x * size / crop[2], (y - crop[1]) * size / crop[3], w * size / crop[2], h * size / crop[3]]
+    x = crop_x + crop_width - x - w if mirrored else x - crop_x
+    y = y - crop_y
+    return [x * size / crop_width, y * size / crop_height, w * size / crop_width, h * size / crop_height]
 
 
 def touched_tokens(box: Box, patch: int, grid: int) -> np.ndarray:
-    """(1 + grid * grid,): the global token, and the patches that the box touches, at least one."""
-    spans = []
-    for start, length in [(box[1], box[3]), (box[0], box[2])]:
-        first = min(math.floor(start / patch), grid - 1)
-        spans.append(slice(first, max(first + 1, min(math.ceil((start + length) / patch), grid))))
+    """A mask over an image's 1 + grid * grid tokens: the global token, and the patches that the box touches."""
+    x, y, w, h = box[:4]
+    rows = _touched_patches(y, h, patch, grid)
+    columns = _touched_patches(x, w, patch, grid)
     patches = np.zeros((grid, grid), bool)
-    patches[tuple(spans)] = True
+    patches[rows, columns] = True
     return np.append(True, patches)
 
 
+def _touched_patches(start: float, length: float, patch: int, grid: int) -> slice:
+    """Along one axis. There is always at least one."""
+    first = min(math.floor(start / patch), grid - 1)
+    end = min(math.ceil((start + length) / patch), grid)
+    return slice(first, max(first + 1, end))
+
+
 def relation(a: Box, b: Box) -> list[int]:
-    """GeoText's horizontal and vertical label for two centred boxes: b is before a (0), level with it (1), or after."""
-    return [1 if abs(a[i] - b[i]) < a[i + 2] / 2 else 0 if a[i] > b[i] else 2 for i in range(2)]
+    """GeoText's horizontal and vertical label for two centred boxes: b is BEFORE a, LEVEL with it, or AFTER it."""
+    a_x, a_y, a_width, a_height = a[:4]
+    b_x, b_y = b[:2]
+    return [_side(a_x, a_width, b_x), _side(a_y, a_height, b_y)]
+
+
+def _side(centre: float, length: float, other_centre: float) -> int:
+    if abs(centre - other_centre) < length / 2:
+        return LEVEL
+    return BEFORE if other_centre < centre else AFTER
 
 
 def enlarge(heat: np.ndarray, width: int, height: int) -> np.ndarray:
+    """A heat map over the patches, resized to the image."""
     import torch
+    import torch.nn.functional as F
 
-    enlarged = torch.nn.functional.interpolate(torch.from_numpy(heat)[None, None], (height, width), mode="bicubic")
+    as_batch = torch.from_numpy(heat)[None, None]
+    enlarged = F.interpolate(as_batch, (height, width), mode="bicubic")
     return enlarged[0, 0].numpy()
 
 
 def hottest(heat: np.ndarray, candidates: Sequence[Box], width: int, height: int) -> Box:
-    """The first candidate with the most heat for its size; the whole image if none has any."""
-    heat, best, most = enlarge(heat, width, height), [0.0, 0.0, width, height], 0.0
+    """The first candidate with the most heat for its size; the whole image if no candidate has any heat."""
+    heat = enlarge(heat, width, height)
+    best = [0.0, 0.0, width, height]
+    best_score = 0.0
     for x, y, w, h, *_ in candidates:
-        inside = heat[max(0, int(y)) : max(0, int(y + h)), max(0, int(x)) : max(0, int(x + w))]
-        score = inside.sum() / math.sqrt(w * h) if w > 0 and h > 0 else 0.0
-        if score > most:
-            best, most = [x, y, w, h], score
+        if not (w > 0 and h > 0):
+            continue
+        rows = slice(max(0, int(y)), max(0, int(y + h)))
+        columns = slice(max(0, int(x)), max(0, int(x + w)))
+        score = heat[rows, columns].sum() / math.sqrt(w * h)
+        if score > best_score:
+            best = [x, y, w, h]
+            best_score = score
     return best

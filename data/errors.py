@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-# Fixed lists, so that every rank reduces the same vector of counts.
+# The reasons for rejecting a sample. The lists are fixed, so that every rank reduces the same vector of counts.
 CORRUPT = ("bad_image", "bad_text", "bad_json", "missing_member", "too_large", "truncated_shard")
 FILTERED = ("no_image", "too_few_images", "single_image", "empty", "no_phrase", "no_room")
 
@@ -20,7 +20,8 @@ class Rejected(Exception):
 
     def __init__(self, reason: str, detail: str = "") -> None:
         super().__init__(reason, detail)
-        self.reason, self.detail = reason, detail
+        self.reason = reason
+        self.detail = detail
 
     def __str__(self) -> str:
         return f"{self.reason}: {self.detail}" if self.detail else self.reason
@@ -28,25 +29,34 @@ class Rejected(Exception):
 
 def first_line(error: BaseException) -> str:
     """Another library's error, short enough to quote inside one of ours."""
-    return (str(error).strip().splitlines() or [type(error).__name__])[0][:300]
+    lines = str(error).strip().splitlines()
+    line = lines[0] if lines else type(error).__name__
+    return line[:300]
 
 
 def some(names: list[str], limit: int = 6) -> str:
-    """`a, b, c and 4 more`."""
-    return ", ".join(names[:limit]) + (f" and {len(names) - limit} more" if len(names) > limit else "")
+    """The first `limit` names for a message, as in `a, b, c and 4 more`."""
+    shown = ", ".join(names[:limit])
+    if len(names) > limit:
+        return f"{shown} and {len(names) - limit} more"
+    return shown
 
 
 @contextmanager
 def blame(flag: str) -> Iterator[None]:
-    """Put the flag's name in front of any UserError raised while its value is used, unless that names a flag."""
+    """Around the use of a flag's value: puts the flag's name before any error that does not start with a flag."""
     try:
         yield
     except (UserError, Rejected) as error:
-        raise UserError(str(error) if str(error).startswith("--") else f"--{flag}: {error}") from None
+        message = str(error)
+        if not message.startswith("--"):
+            message = f"--{flag}: {message}"
+        raise UserError(message) from None
 
 
 @contextmanager
 def exit_on_user_error() -> Iterator[None]:
+    """Around a whole program: an error that the user can fix is printed, and the exit status is 1."""
     try:
         yield
     except (UserError, Rejected) as error:

@@ -1,7 +1,8 @@
-"""Scorers for generated text, without Java: BLEU, NIST, ROUGE-L, CIDEr-D, TER, VQA accuracy and recall.
+"""Scorers for generated text, without Java: BLEU, NIST, ROUGE-L, TER, CIDEr-D, retrieval recall and VQA accuracy.
 
-Most take hypotheses and, for each, a group of references. The first four are defined as in the E2E
-challenge's scorer (tuetschek/e2e-metrics), which follows mteval-v13a and COCO's caption scorer.
+Most take hypotheses and, for each hypothesis, a group of references. Split into words, a hypothesis is called a guess
+here, and a reference a truth. BLEU, NIST, ROUGE-L and CIDEr-D are defined as in the E2E challenge's scorer
+(tuetschek/e2e-metrics), which follows mteval-v13a and COCO's caption scorer.
 """
 
 from __future__ import annotations
@@ -11,196 +12,364 @@ import math
 import os
 import re
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from statistics import fmean
-from typing import Any
+from typing import NamedTuple, Tuple
 
 import numpy as np
 
+Gram = Tuple[str, ...]  # an n-gram: n words in a row
+
+# ---------------------------------------------------------------------------------------------------------------------
+# Words
+
 PTB_TOKEN = re.compile(
-    r"""\w+(?=n't\b) | n't\b | '(?:s|re|ve|ll|d|m)\b   # clitics
+    r"""\w+(?=n't\b) | n't\b | '(?:s|re|ve|ll|d|m)\b     # clitics
     | (?:[a-z]\.){2,} | (?:st|ave|blvd|mt|mr|mrs|dr)\.   # abbreviations keep their stop
     | (?<!\S)-\d+(?:[.,:]\d+)* | \d+(?:[.,:]\d+)+        # numbers with a sign or with separators
-    | \w+(?:[-/]\w+)* | \.\.\. | -- | \S""",
+    | \w+(?:[-/]\w+)*                                    # words, which may be joined by hyphens or slashes
+    | \.\.\. | -- | \S                                   # punctuation
+    """,
     re.VERBOSE,
 )
 PTB_DROPPED = {".", "?", "!", ",", ":", ";", "-", "--", "...", '"', "'", "`", "\u201c", "\u201d", "\u2018"}
 
+_MTEVAL_ENTITIES = {"&quot;": '"', "&amp;": "&", "&lt;": "<", "&gt;": ">"}
+_MTEVAL_PUNCTUATION = re.compile(
+    r"""[!-&(-+/:-@\[-`{-~]              # ASCII punctuation, except ' , - and .
+    | (?<![0-9])[.,] | [.,](?![0-9])     # stops and commas, except between two digits
+    | (?<=[0-9])-                        # hyphens after a digit
+    """,
+    re.VERBOSE,
+)
+
 
 def ptb_tokens(sentence: str) -> list[str]:
     """A close stand-in for the Stanford tokenizer as COCO's scorer runs it: lower case, punctuation dropped."""
-    sentence = sentence.lower().replace("\u00a3", "#").replace("\u2019", "'")
+    sentence = sentence.lower()
+    sentence = sentence.replace("\N{POUND SIGN}", "#")
+    sentence = sentence.replace("\N{RIGHT SINGLE QUOTATION MARK}", "'")
     return [token for token in PTB_TOKEN.findall(sentence) if token not in PTB_DROPPED]
 
 
-def ngrams(tokens: Sequence[str], n: int) -> Counter[tuple[str, ...]]:
-    return Counter(tuple(tokens[i : i + n]) for i in range(len(tokens) - n + 1))
-
-
 def mteval_tokens(sentence: str) -> list[str]:
-    """mteval-v13a: punctuation is split off, except within numbers, hyphens after a letter, and apostrophes."""
-    for entity, mark in [("&quot;", '"'), ("&amp;", "&"), ("&lt;", "<"), ("&gt;", ">")]:
+    """The tokenizer of mteval-v13a, which makes most punctuation marks words of their own."""
+    for entity, mark in _MTEVAL_ENTITIES.items():
         sentence = sentence.replace(entity, mark)
-    return re.sub(r"""[!-&(-+/:-@\[-`{-~]|(?<![0-9])[.,]|[.,](?![0-9])|(?<=[0-9])-""", r" \g<0> ", sentence).split()
+    return _MTEVAL_PUNCTUATION.sub(r" \g<0> ", sentence).split()
 
 
-def _hits(guess: list[str], group: list[list[str]], n: int) -> Counter[tuple[str, ...]]:
-    """The n-grams of a hypothesis, each at most as often as one of the references has it."""
-    most: Counter[tuple[str, ...]] = Counter()
-    for truth in group:
-        most |= ngrams(truth, n)
-    return ngrams(guess, n) & most
+def ngrams(tokens: Sequence[str], n: int) -> Counter[Gram]:
+    starts = range(len(tokens) - n + 1)
+    return Counter(tuple(tokens[start : start + n]) for start in starts)
 
 
-def _tokenized(hypotheses: Sequence[str], references: Sequence[Sequence[str]], lower: bool) -> list[tuple[Any, Any]]:
-    def tokens(sentence: str) -> list[str]:
+# ---------------------------------------------------------------------------------------------------------------------
+# BLEU and NIST
+
+
+class _Segment(NamedTuple):
+    """One hypothesis with its references, as words."""
+
+    guess: list[str]
+    truths: list[list[str]]
+
+    def hits(self, n: int) -> Counter[Gram]:
+        """The n-grams of the guess, each counted at most as often as one truth has it."""
+        most: Counter[Gram] = Counter()
+        for truth in self.truths:
+            most |= ngrams(truth, n)
+        return ngrams(self.guess, n) & most
+
+    def tries(self, n: int) -> int:
+        """How many n-grams the guess has. As in E2E's scorer, the number goes below 0 for a very short guess."""
+        return len(self.guess) - n + 1
+
+    def closest_length(self) -> int:
+        """The length of the truth that is nearest to the guess in length. The shorter one wins a tie."""
+        lengths = sorted(len(truth) for truth in self.truths)
+        return min(lengths, key=lambda length: abs(length - len(self.guess)))
+
+    def mean_length(self) -> float:
+        return fmean([len(truth) for truth in self.truths])
+
+
+def _segments(hypotheses: Sequence[str], references: Sequence[Sequence[str]], lower: bool) -> list[_Segment]:
+    def words(sentence: str) -> list[str]:
         return mteval_tokens(sentence.lower() if lower else sentence)
 
-    return [(tokens(guess), list(map(tokens, group))) for guess, group in zip(hypotheses, references)]
+    segments = []
+    for hypothesis, group in zip(hypotheses, references):
+        truths = [words(reference) for reference in group]
+        segments.append(_Segment(words(hypothesis), truths))
+    return segments
 
 
 def bleu(hypotheses: Sequence[str], references: Sequence[Sequence[str]], style: str = "e2e", order: int = 4) -> float:
-    """Corpus BLEU from 0 to 1, unsmoothed. The style "moses" is multi-bleu-detok's, which keeps case."""
-    pairs, logs = _tokenized(hypotheses, references, lower=style == "e2e"), []
+    """Corpus BLEU from 0 to 1, unsmoothed. The style "e2e" ignores case; "moses" is multi-bleu-detok, and keeps it."""
+    segments = _segments(hypotheses, references, lower=style == "e2e")
+    log_precisions = []
     for n in range(1, order + 1):
-        hits = sum(sum(_hits(guess, group, n).values()) for guess, group in pairs)
-        counts = [len(guess) - n + 1 for guess, _ in pairs]
-        total = sum(count for count in counts if count > 0 or style == "e2e")  # E2E's scorer adds negative ones too
-        if hits == 0 or total <= 0:
+        hits = 0
+        tries = 0
+        for segment in segments:
+            hits += sum(segment.hits(n).values())
+            tries += segment.tries(n) if style == "e2e" else max(0, segment.tries(n))
+        if hits == 0 or tries <= 0:
             return 0.0
-        logs.append(math.log(hits / total))
-    closest = sum(min((abs(len(truth) - len(guess)), len(truth)) for truth in group)[1] for guess, group in pairs)
-    return math.exp(fmean(logs) + min(0.0, 1 - closest / sum(len(guess) for guess, _ in pairs)))
+        log_precisions.append(math.log(hits / tries))
+
+    guess_length = sum(len(segment.guess) for segment in segments)
+    truth_length = sum(segment.closest_length() for segment in segments)
+    log_brevity_penalty = min(0.0, 1 - truth_length / guess_length)
+    return math.exp(fmean(log_precisions) + log_brevity_penalty)
 
 
 def nist(hypotheses: Sequence[str], references: Sequence[Sequence[str]]) -> float:
-    pairs = _tokenized(hypotheses, references, lower=True)
-    seen: Counter[tuple[str, ...]] = Counter()
-    for truth in (truth for _, group in pairs for truth in group):
-        seen[()] += len(truth)
-        for n in range(1, 6):
-            seen.update(ngrams(truth, n))
+    """Like BLEU, but a hit is worth the bits of information in its last word, given the words before."""
+    orders = range(1, 6)
+    segments = _segments(hypotheses, references, lower=True)
+    occurrences: Counter[Gram] = Counter()  # in all references
+    for segment in segments:
+        for truth in segment.truths:
+            occurrences[()] += len(truth)  # the empty n-gram stands before every word
+            for n in orders:
+                occurrences.update(ngrams(truth, n))
+
     score = 0.0
-    for n in range(1, 6):
-        hits = (hit for guess, group in pairs for hit in _hits(guess, group, n).items())
-        information = sum(count * math.log2(seen[gram[:-1]] / seen[gram]) for gram, count in hits)
-        score += information / max(1, sum(len(guess) - n + 1 for guess, _ in pairs))
+    for n in orders:
+        bits = []
+        for segment in segments:
+            for gram, count in segment.hits(n).items():
+                bits.append(count * math.log2(occurrences[gram[:-1]] / occurrences[gram]))
+        tries = sum(segment.tries(n) for segment in segments)
+        score += sum(bits) / max(1, tries)
     if not score:
         return 0.0
-    ratio = sum(len(guess) for guess, _ in pairs) / sum(fmean(map(len, group)) for _, group in pairs)
-    return score * 0.5 ** ((math.log(min(1.0, ratio)) / math.log(1.5)) ** 2)  # halved at two thirds of the length
+
+    guess_length = sum(len(segment.guess) for segment in segments)
+    truth_length = sum(segment.mean_length() for segment in segments)
+    ratio = min(1.0, guess_length / truth_length)
+    halvings = (math.log(ratio) / math.log(1.5)) ** 2  # 1 at two thirds of the references' length
+    return score * 0.5**halvings
 
 
-def _common_subsequence(a: Sequence[str], b: Sequence[str]) -> int:
-    row = [0] * (len(b) + 1)
-    for word in a:
-        above, row = row, [0]
-        for j, other in enumerate(b):
-            row.append(above[j] + 1 if word == other else max(row[j], above[j + 1]))
-    return row[-1]
+# ---------------------------------------------------------------------------------------------------------------------
+# ROUGE-L and TER
 
 
 def rouge_l(hypotheses: Sequence[str], references: Sequence[Sequence[str]]) -> float:
+    """The mean F-score of the longest common subsequence. Precision and recall each take their best reference."""
+    beta = 1.2  # COCO's weight of recall against precision
     scores = []
-    for guess, group in zip(map(ptb_tokens, hypotheses), references):
-        shared = [(_common_subsequence(guess, truth), len(truth)) for truth in map(ptb_tokens, group)]
-        precision = max(common for common, _ in shared) / max(1, len(guess))
-        recall = max(common / max(1, length) for common, length in shared)
-        scores.append((1 + 1.2**2) * precision * recall / (recall + 1.2**2 * precision) if recall else 0.0)
+    for hypothesis, group in zip(hypotheses, references):
+        guess = ptb_tokens(hypothesis)
+        precisions = []
+        recalls = []
+        for reference in group:
+            truth = ptb_tokens(reference)
+            shared = _longest_common_subsequence(guess, truth)
+            precisions.append(shared / max(1, len(guess)))
+            recalls.append(shared / max(1, len(truth)))
+        precision = max(precisions)
+        recall = max(recalls)
+        if recall:
+            scores.append((1 + beta**2) * precision * recall / (recall + beta**2 * precision))
+        else:
+            scores.append(0.0)
     return fmean(scores)
 
 
-def _edit_distance(words: Sequence[str], places: dict[str, int], length: int) -> int:
-    """Levenshtein distance by Myers' bit vectors. `places` has, for each word of the other text, a bit where it is."""
-    rises, falls, distance, last = -1, 0, length, 1 << (length - 1)
-    for word in words:
-        match = places.get(word, 0) | falls
-        same = (((match & rises) + rises) ^ rises) | match
-        up, down = falls | ~(same | rises), rises & same
-        distance += bool(up & last) - bool(down & last)
-        up = (up << 1) | 1
-        rises, falls = (down << 1) | ~(same | up), up & same
-    return distance
-
-
-def _edit_rate(guess: list[str], truth: list[str]) -> float:
-    """Greedily move the phrase that saves the most edits to where the reference has it; each move costs one."""
-    places = {word: sum(1 << j for j, other in enumerate(truth) if other == word) for word in truth}
-    shifts, distance = 0, _edit_distance(guess, places, len(truth))
-    while True:
-        best = 0, guess
-        for i, j in itertools.product(range(len(guess)), range(len(truth))):
-            if i != j and guess[i] == truth[j]:
-                size = len(os.path.commonprefix([guess[i:], truth[j:]]))
-                rest = guess[:i] + guess[i + size :]
-                moved = rest[:j] + guess[i : i + size] + rest[j:]
-                best = max(best, (distance - _edit_distance(moved, places, len(truth)), moved))
-        if best[0] == 0:
-            return (shifts + distance) / len(truth)
-        shifts, distance, guess = shifts + 1, distance - best[0], best[1]
+def _longest_common_subsequence(a: Sequence[str], b: Sequence[str]) -> int:
+    row = [0] * (len(b) + 1)  # row[j] is the answer for b[:j] and the words of a so far
+    for word in a:
+        above = row
+        row = [0]
+        for j, other in enumerate(b):
+            if word == other:
+                row.append(above[j] + 1)
+            else:
+                row.append(max(row[j], above[j + 1]))
+    return row[-1]
 
 
 def ter(hypotheses: Sequence[str], references: Sequence[Sequence[str]]) -> float:
-    """As WebNLG's scorer has it through pyter: the mean of each hypothesis's lowest rate. Words are split at spaces."""
-    return fmean(
-        min((_edit_rate(guess.split(), truth.split()) for truth in set(group) if truth.split()), default=1.0)
-        for guess, group in zip(hypotheses, references)
-    )
+    """Translation edit rate, as WebNLG's scorer has it through pyter: the mean of each hypothesis's lowest rate."""
+    lowest = []
+    for hypothesis, group in zip(hypotheses, references):
+        truths = [reference.split() for reference in set(group)]
+        rates = [_edit_rate(hypothesis.split(), truth) for truth in truths if truth]
+        lowest.append(min(rates, default=1.0))
+    return fmean(lowest)
 
 
-def document_frequency(groups: Sequence[Sequence[Sequence[str]]]) -> Counter[tuple[str, ...]]:
-    return Counter(gram for group in groups for gram in {g for s in group for n in range(1, 5) for g in ngrams(s, n)})
+def _edit_rate(guess: list[str], truth: list[str]) -> float:
+    """Edits for each word of the truth. The phrase whose move saves the most edits is moved first, at a cost of 1."""
+    places: dict[str, int] = {}
+    for place, word in enumerate(truth):
+        places[word] = places.get(word, 0) | (1 << place)
+
+    moves = 0
+    distance = _edit_distance(guess, places, len(truth))
+    while True:
+        options = []
+        for moved in _after_one_move(guess, truth):
+            saved = distance - _edit_distance(moved, places, len(truth))
+            if saved > 0:
+                options.append((saved, moved))
+        if not options:
+            return (moves + distance) / len(truth)
+        saved, guess = max(options)
+        distance -= saved
+        moves += 1
+
+
+def _after_one_move(guess: list[str], truth: list[str]) -> Iterator[list[str]]:
+    """Every way to move a phrase of the guess to the place where the truth has it."""
+    for start, goal in itertools.product(range(len(guess)), range(len(truth))):
+        if start != goal and guess[start] == truth[goal]:
+            end = start + len(os.path.commonprefix([guess[start:], truth[goal:]]))
+            rest = guess[:start] + guess[end:]
+            yield rest[:goal] + guess[start:end] + rest[goal:]
+
+
+def _edit_distance(guess: Sequence[str], places: dict[str, int], truth_length: int) -> int:
+    """Levenshtein distance by Myers' bit vectors. Bit j of places[word] is set if that word is the truth's j-th.
+
+    The usual table has a row for each word of the truth and a column for each word of the guess. Neighbouring cells
+    differ by at most 1, so two integers hold a whole column: where it rises going down, and where it falls.
+    """
+    last_row = 1 << (truth_length - 1)
+    rises_down = -1  # every bit: the first column is 0, 1, 2, ...
+    falls_down = 0
+    distance = truth_length
+    for word in guess:
+        matches = places.get(word, 0) | falls_down
+        equals_diagonal = (((matches & rises_down) + rises_down) ^ rises_down) | matches
+        rises_across = falls_down | ~(equals_diagonal | rises_down)  # from the last column to this one
+        falls_across = rises_down & equals_diagonal
+        if rises_across & last_row:
+            distance += 1
+        elif falls_across & last_row:
+            distance -= 1
+        rises_above = (rises_across << 1) | 1  # the first row is 0, 1, 2, ... too
+        rises_down = (falls_across << 1) | ~(equals_diagonal | rises_above)
+        falls_down = rises_above & equals_diagonal
+    return distance
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# CIDEr-D, and COCO's table of caption scores
+
+_CIDER_ORDERS = range(1, 5)
+_CIDER_SIGMA = 6  # words: the width of the Gaussian penalty on a difference in length
+
+
+def document_frequency(groups: Sequence[Sequence[Sequence[str]]]) -> Counter[Gram]:
+    """For each n-gram, the number of groups of tokenized references that have it."""
+    frequency: Counter[Gram] = Counter()
+    for truths in groups:
+        in_group: set[Gram] = set()
+        for truth in truths:
+            for n in _CIDER_ORDERS:
+                in_group.update(ngrams(truth, n))
+        frequency.update(in_group)
+    return frequency
 
 
 def cider(
     hypotheses: Sequence[str],
     references: Sequence[Sequence[str]],
     tokenize: Callable[[str], list[str]] = ptb_tokens,
-    known: tuple[Mapping[tuple[str, ...], float], float] | None = None,
+    known: tuple[Mapping[Gram, float], float] | None = None,
 ) -> list[float]:
-    """CIDEr-D of each hypothesis, from 0 to 10. `known` is (document frequencies, documents), by default of these."""
-    guesses, groups = list(map(tokenize, hypotheses)), [list(map(tokenize, group)) for group in references]
+    """CIDEr-D of each hypothesis, from 0 to 10.
+
+    `known` is a corpus's document frequencies and its number of documents. By default the references are the corpus.
+    """
+    guesses = [tokenize(hypothesis) for hypothesis in hypotheses]
+    groups = [list(map(tokenize, group)) for group in references]
     frequency, documents = known or (document_frequency(groups), len(groups))
 
-    def weights(tokens: list[str], n: int) -> dict[tuple[str, ...], float]:
-        return {g: count * math.log(documents / max(1, frequency.get(g, 0))) for g, count in ngrams(tokens, n).items()}
+    def tf_idf(words: list[str], n: int) -> dict[Gram, float]:
+        weights = {}
+        for gram, count in ngrams(words, n).items():
+            weights[gram] = count * math.log(documents / max(1, frequency.get(gram, 0)))
+        return weights
 
-    def similarity(guess: list[str], truth: list[str], n: int) -> float:
-        ours, theirs = weights(guess, n), weights(truth, n)
-        norm = math.hypot(*ours.values()) * math.hypot(*theirs.values())
-        overlap = sum(min(weight, theirs[g]) * theirs[g] for g, weight in ours.items() if g in theirs)
-        return overlap / norm * math.exp(-((len(guess) - len(truth)) ** 2) / 72) if norm else 0.0
+    scores = []
+    for guess, truths in zip(guesses, groups):
+        guess_weights = {n: tf_idf(guess, n) for n in _CIDER_ORDERS}
+        similarities = []
+        for truth in truths:
+            gap = len(guess) - len(truth)
+            penalty = math.exp(-(gap**2) / (2 * _CIDER_SIGMA**2))
+            for n in _CIDER_ORDERS:
+                similarities.append(_clipped_cosine(guess_weights[n], tf_idf(truth, n)) * penalty)
+        scores.append(10 * sum(similarities) / len(similarities))
+    return scores
 
-    return [
-        10 * sum(similarity(guess, truth, n) for truth in group for n in range(1, 5)) / (4 * len(group))
-        for guess, group in zip(guesses, groups)
-    ]
+
+def _clipped_cosine(guess: dict[Gram, float], truth: dict[Gram, float]) -> float:
+    """The guess's weights are clipped to the truth's, so that repeating a good phrase earns nothing."""
+    norm = math.hypot(*guess.values()) * math.hypot(*truth.values())
+    if not norm:
+        return 0.0
+    products = [min(weight, truth[gram]) * truth[gram] for gram, weight in guess.items() if gram in truth]
+    return sum(products) / norm
 
 
 def coco_scores(hypotheses: Sequence[str], references: Sequence[Sequence[str]]) -> dict[str, float]:
-    """Under pycocoevalcap's names, less METEOR and SPICE, which need Java."""
-    guesses = [" ".join(ptb_tokens(hypothesis)) for hypothesis in hypotheses]
-    groups = [[" ".join(ptb_tokens(reference)) for reference in group] for group in references]
-    bleus = {f"Bleu_{order}": bleu(guesses, groups, "moses", order) for order in range(1, 5)}
-    return {**bleus, "ROUGE_L": rouge_l(hypotheses, references), "CIDEr": fmean(cider(hypotheses, references))}
+    """The caption scores of pycocoevalcap under its names, except METEOR and SPICE, which need Java."""
+
+    def spaced(sentence: str) -> str:
+        return " ".join(ptb_tokens(sentence))
+
+    spaced_hypotheses = [spaced(hypothesis) for hypothesis in hypotheses]
+    spaced_references = [list(map(spaced, group)) for group in references]
+    scores = {}
+    for order in range(1, 5):
+        scores[f"Bleu_{order}"] = bleu(spaced_hypotheses, spaced_references, "moses", order)
+    scores["ROUGE_L"] = rouge_l(hypotheses, references)
+    scores["CIDEr"] = fmean(cider(hypotheses, references))
+    return scores
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# Retrieval
 
 
 def recalls(
     texts_of: np.ndarray, images_of: np.ndarray, image_labels: np.ndarray, text_labels: np.ndarray
 ) -> dict[str, float]:
-    """In percent, from each image's best texts and each text's best images, in order. Equal labels are a match."""
-    found = {}
-    for side, hits in [
-        ("txt", text_labels[texts_of] == image_labels[:, None]),
-        ("img", image_labels[images_of] == text_labels[:, None]),
-    ]:
-        at = {f"{side}_r{k}": 100 * float(hits[:, :k].any(1).mean()) for k in (1, 5, 10)}
-        found.update({**at, f"{side}_r_mean": fmean(at.values())})
-    return {**found, "r_mean": (found["txt_r_mean"] + found["img_r_mean"]) / 2}
+    """Recall at 1, 5 and 10 in both directions, in percent. An image and a text match if their labels are equal.
+
+    Row i of `texts_of` numbers the best texts for image i, best first. `images_of` has the best images for each text.
+    """
+    text_scores = _recalls_of("txt", text_labels[texts_of] == image_labels[:, None])
+    image_scores = _recalls_of("img", image_labels[images_of] == text_labels[:, None])
+    mean = (text_scores["txt_r_mean"] + image_scores["img_r_mean"]) / 2
+    return {**text_scores, **image_scores, "r_mean": mean}
 
 
-NUMBERS = {word: str(i) for i, word in enumerate("zero one two three four five six seven eight nine ten".split())}
+def _recalls_of(side: str, is_match: np.ndarray) -> dict[str, float]:
+    """`is_match` has a row for each query and a column for each rank."""
+    scores = {}
+    for k in (1, 5, 10):
+        is_found = is_match[:, :k].any(axis=1)
+        scores[f"{side}_r{k}"] = 100 * float(is_found.mean())
+    scores[f"{side}_r_mean"] = fmean(scores.values())
+    return scores
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# VQA
+
+_NUMBER_WORDS = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten"]
+NUMBERS = {word: str(number) for number, word in enumerate(_NUMBER_WORDS)}
 NUMBERS["none"] = "0"
+
+# An answer that spells one of these without its apostrophe gets the apostrophe back.
 CONTRACTIONS = """
     ain't aren't can't couldn't didn't doesn't don't hadn't hasn't haven't isn't mightn't mustn't needn't oughtn't
     shan't shouldn't wasn't weren't won't wouldn't could've might've must've not've should've would've they've we've
@@ -212,23 +381,41 @@ APOSTROPHES = {word.replace("'", ""): word for word in CONTRACTIONS.split()}
 
 
 def _without_punctuation(answer: str) -> str:
-    has_number, result = re.search(r"\d,\d", answer), answer
+    """A mark becomes a space. It is deleted if the answer has that mark beside a space, or a number like 1,000."""
+    has_thousands = re.search(r"\d,\d", answer)
+    result = answer
     for mark in ';/[]"{}()=+\\_-><@`,?!':
-        result = result.replace(mark, "" if has_number or f"{mark} " in answer or f" {mark}" in answer else " ")
-    return re.sub(r"\.(?!\d)", "", result)
+        is_deleted = has_thousands or f"{mark} " in answer or f" {mark}" in answer
+        result = result.replace(mark, "" if is_deleted else " ")
+    return re.sub(r"\.(?!\d)", "", result)  # a decimal point stays
 
 
 def normalise_answer(answer: str) -> str:
-    words = _without_punctuation(re.sub(r"[\n\t]", " ", answer).strip()).lower().split()
-    return " ".join(APOSTROPHES.get(word, NUMBERS.get(word, word)) for word in words if word not in ("a", "an", "the"))
+    """In lower case, without punctuation or articles, with digits for small numbers and with apostrophes restored."""
+    answer = re.sub(r"[\n\t]", " ", answer).strip()
+    words = _without_punctuation(answer).lower().split()
+    words = [word for word in words if word not in ("a", "an", "the")]
+    words = [NUMBERS.get(word, word) for word in words]
+    return " ".join(APOSTROPHES.get(word, word) for word in words)
 
 
 def vqa_accuracy(prediction: str, answers: Sequence[str], official: bool = False) -> float:
     """From 0 to 1: the mean, leaving out each human answer in turn, of min(1, matches among the rest / 3).
 
     Both sides are normalised, as in OpenFlamingo's evaluation. The `official` scorer only takes the punctuation out
-    of the human answers, and not even that if they all agree.
+    of the human answers, and leaves them untouched if they all agree.
     """
-    normalise: Any = normalise_answer if not official else _without_punctuation if len(set(answers)) > 1 else str
-    matches = [normalise(answer) == normalise_answer(prediction) for answer in answers]
-    return sum(min(1.0, (sum(matches) - own) / 3) for own in matches) / len(matches)
+    guess = normalise_answer(prediction)
+    if not official:
+        truths = [normalise_answer(answer) for answer in answers]
+    elif len(set(answers)) > 1:
+        truths = [_without_punctuation(answer) for answer in answers]
+    else:
+        truths = list(answers)
+
+    matches = truths.count(guess)
+    credits = []
+    for left_out in truths:
+        among_the_rest = matches - 1 if left_out == guess else matches
+        credits.append(min(1.0, among_the_rest / 3))
+    return sum(credits) / len(credits)

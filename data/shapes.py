@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import argparse
 import base64
+import itertools
 import json
 import math
 from collections.abc import Sequence
@@ -21,6 +22,7 @@ from .formats import images
 from .formats.shards import write_shards
 
 SIZE = 32  # pixels on a side
+BACKGROUND = (24, 24, 32)
 COLOURS = {
     "red": (225, 50, 45),
     "green": (50, 190, 70),
@@ -32,7 +34,22 @@ COLOURS = {
 SHAPES = ("circle", "square", "triangle", "cross")
 QUESTION = "What colour is the {}?"
 SPLITS = {"train": 6000, "val": 200}  # scenes; each is drawn anew, so no held-out picture is trained on
-WORDS = [*COLOURS, *SHAPES, *"a above below is the What colour top bottom Question Short answer Output".split()]
+
+_SENTENCE_WORDS = ["a", "above", "below", "is", "the", "What", "colour", "top", "bottom"]
+_PROMPT_WORDS = ["Question", "Short", "answer", "Output"]
+WORDS = [*COLOURS, *SHAPES, *_SENTENCE_WORDS, *_PROMPT_WORDS]
+
+_ANGLES = [i * math.pi / 16 for i in range(32)]
+_HALF_CROSS = [(0.35, 0.0), (0.65, 0.0), (0.65, 0.35), (1.0, 0.35), (1.0, 0.65), (0.65, 0.65)]
+OUTLINES: dict[str, list[tuple[float, float]]] = {  # polygons in the unit square
+    "circle": [(0.5 + math.cos(angle) / 2, 0.5 + math.sin(angle) / 2) for angle in _ANGLES],
+    "square": [(0, 0), (1, 0), (1, 1), (0, 1)],
+    "triangle": [(0.5, 0), (1, 1), (0, 1)],
+    "cross": _HALF_CROSS + [(1 - u, 1 - v) for u, v in _HALF_CROSS],
+}
+
+# ---------------------------------------------------------------------------------------------------------------------
+# Scenes
 
 
 class Thing(NamedTuple):
@@ -53,133 +70,190 @@ class Scene(NamedTuple):
 
     @classmethod
     def draw(cls, rng: np.random.RandomState) -> Scene:
-        things = []
-        for row in range(2):
-            side = rng.uniform(12, 14)
-            x, y = SIZE / 2 + rng.uniform(-2, 2), SIZE * (row + 0.5) / 2 + rng.uniform(-1, 1)
-            colour, shape = list(COLOURS)[rng.randint(len(COLOURS))], SHAPES[rng.randint(len(SHAPES))]
-            things.append(Thing(colour, shape, (x - side / 2, y - side / 2, side, side)))
-        return cls(*things)
+        """A random scene."""
+        top = _draw_thing(SIZE / 4, rng)
+        bottom = _draw_thing(SIZE * 3 / 4, rng)
+        return cls(top, bottom)
 
     @property
     def caption(self) -> str:
         return f"a {self.top.name} above a {self.bottom.name}"
 
     def png(self, oversample: int = 4) -> bytes:
-        image = Image.new("RGB", (SIZE * oversample,) * 2, (24, 24, 32))
+        """Painted `oversample` times too large and then reduced, which smooths the edges."""
+        image = Image.new("RGB", (SIZE * oversample, SIZE * oversample), BACKGROUND)
         pen = ImageDraw.Draw(image)
         for thing in self:
             x, y, side, _ = (oversample * value for value in thing.box)
-            pen.polygon([(x + u * side, y + v * side) for u, v in OUTLINES[thing.shape]], COLOURS[thing.colour])
+            outline = [(x + u * side, y + v * side) for u, v in OUTLINES[thing.shape]]
+            pen.polygon(outline, COLOURS[thing.colour])
         return images.encode(image.reduce(oversample))
 
 
-_ARM = [(0.35, 0.0), (0.65, 0.0), (0.65, 0.35), (1.0, 0.35), (1.0, 0.65), (0.65, 0.65)]
-OUTLINES: dict[str, list[tuple[float, float]]] = {  # in the unit square
-    "circle": [(0.5 + math.cos(i * math.pi / 16) / 2, 0.5 + math.sin(i * math.pi / 16) / 2) for i in range(32)],
-    "square": [(0, 0), (1, 0), (1, 1), (0, 1)],
-    "triangle": [(0.5, 0), (1, 1), (0, 1)],
-    "cross": _ARM + [(1 - u, 1 - v) for u, v in _ARM],
-}
+def _draw_thing(near_y: float, rng: np.random.RandomState) -> Thing:
+    """Every demo's files depend on the order of these draws, and stored runs resume only on the same files."""
+    side = rng.uniform(12, 14)
+    centre_x = SIZE / 2 + rng.uniform(-2, 2)
+    centre_y = near_y + rng.uniform(-1, 1)
+    colour = list(COLOURS)[rng.randint(len(COLOURS))]
+    shape = SHAPES[rng.randint(len(SHAPES))]
+    return Thing(colour, shape, (centre_x - side / 2, centre_y - side / 2, side, side))
 
 
 def draw_scenes(count: int, distinct: bool, rng: np.random.RandomState) -> list[Scene]:
-    """The two things of a scene differ in colour, so that a name tells them apart."""
-    scenes: dict[Any, Scene] = {}
+    """Scenes whose two things differ in colour, so that a name tells them apart. `distinct` gives no caption twice."""
+    scenes: dict[str | int, Scene] = {}
     while len(scenes) < count:
         scene = Scene.draw(rng)
         if scene.top.colour != scene.bottom.colour:
-            scenes[scene.caption if distinct else len(scenes)] = scene
+            key = scene.caption if distinct else len(scenes)
+            scenes[key] = scene
     return list(scenes.values())
 
 
-def _document(scenes: list[Scene], pngs: list[bytes]) -> dict[str, Any]:
-    """An MMC4 document with one sentence per picture. As in the real data, the pictures are out of order."""
-    order = list(reversed(range(len(scenes))))
-    return {
-        "text_list": [scene.caption for scene in scenes],
-        "image_info": [{"image_base64": base64.b64encode(pngs[i]).decode()} for i in order],
-        "similarity_matrix": [[0.3 if i == j else 0.1 for j in range(len(scenes))] for i in order],
-    }
+def _scenes_of(split: str) -> list[Scene]:
+    rng = generator(list(SPLITS).index(split))
+    return [Scene.draw(rng) for _ in range(SPLITS[split])]
 
 
-def _write_annotations(root: Path, split: str, scenes: list[Scene], pngs: list[bytes]) -> None:
-    """Loose images with COCO captions and boxes, VQAv2 questions, and class folders by the top shape."""
-    records, captions, boxes, questions, answers = [], [], [], [], []
-    first = 1 if split == "train" else 1_000_001
-    for number, (scene, png) in enumerate(zip(scenes, pngs), first):
-        name = f"{number:012d}.png"
-        for folder in (root / split, root / "classes" / split / scene.top.shape):
-            folder.mkdir(parents=True, exist_ok=True)
-            (folder / name).write_bytes(png)
-        records.append({"id": number, "file_name": name, "width": SIZE, "height": SIZE})
-        captions.append({"id": number, "image_id": number, "caption": scene.caption})
-        for row, thing in enumerate(scene):
-            ids = {"id": 2 * number + row, "image_id": number, "category_id": SHAPES.index(thing.shape) + 1}
-            boxes.append({**ids, "bbox": thing.box, "area": thing.box[2] * thing.box[3], "iscrowd": 0})
-        ids, asked = {"question_id": number, "image_id": number}, scene[number % 2]
-        questions.append({**ids, "question": QUESTION.format(f"{Scene._fields[number % 2]} {asked.shape}")})
-        answers.append({**ids, "answers": [{"answer": asked.colour, "answer_id": i + 1} for i in range(10)]})
-    categories = [{"id": i, "name": shape} for i, shape in enumerate(SHAPES, 1)]
-    (root / "annotations").mkdir(exist_ok=True)
-    for kind, content in {
-        "captions": {"images": records, "annotations": captions},
-        "instances": {"images": records, "annotations": boxes, "categories": categories},
-        "questions": {"questions": questions},
-        "answers": {"annotations": answers},
-    }.items():
-        (root / "annotations" / f"{kind}_{split}.json").write_text(json.dumps(content))
+# ---------------------------------------------------------------------------------------------------------------------
+# Files
 
 
 def write_world(root: Path) -> None:
-    """shards/{captions,documents,text}/<split>/, annotations/*_<split>.json, <split>/ and classes/<split>/."""
-    for number, (split, count) in enumerate(SPLITS.items()):
-        rng = generator(number)
-        scenes = [Scene.draw(rng) for _ in range(count)]
+    """Writes, for each split:
+
+    shards/{captions,documents,text}/<split>/   tar shards
+    <split>/ and annotations/*_<split>.json     loose images, with COCO's captions and boxes and VQAv2's questions
+    classes/<split>/<shape>/                    the loose images again, sorted by the top thing's shape
+    """
+    for split in SPLITS:
+        scenes = _scenes_of(split)
         pngs = [scene.png() for scene in scenes]
-        documents = [_document(scenes[i : i + 2], pngs[i : i + 2]) for i in range(0, count // 2, 2)]
-        for kind, samples in {
-            "captions": [{"png": png, "txt": scene.caption.encode()} for scene, png in zip(scenes, pngs)],
-            "documents": [{"json": json.dumps(document).encode()} for document in documents],
-            "text": [{"txt": f"a {s.bottom.name} is below a {s.top.name}".encode()} for s in scenes[: count // 4]],
-        }.items():
-            write_shards(samples, str(root / "shards" / kind / split), 1000)
-        _write_annotations(root, split, scenes[: SPLITS["val"]], pngs)
+        _write_streams(root, split, scenes, pngs)
+
+        first_id = 1 if split == "train" else 1_000_001
+        loose = dict(enumerate(scenes[: SPLITS["val"]], first_id))  # by image id
+        for (image_id, scene), png in zip(loose.items(), pngs):
+            _write_file(root / split / _file_name(image_id), png)
+            _write_file(root / "classes" / split / scene.top.shape / _file_name(image_id), png)
+        for kind, content in {**_coco_files(loose), **_vqa_files(loose)}.items():
+            _write_file(root / "annotations" / f"{kind}_{split}.json", json.dumps(content).encode())
+
+
+def _write_file(path: Path, content: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content)
+
+
+def _file_name(image_id: int) -> str:
+    return f"{image_id:012d}.png"
+
+
+def _write_streams(root: Path, split: str, scenes: list[Scene], pngs: list[bytes]) -> None:
+    """Every scene gets a caption, the first half are paired into documents, and the first quarter are told as text."""
+    captions = [{"png": png, "txt": scene.caption.encode()} for scene, png in zip(scenes, pngs)]
+
+    documents = []
+    for first in range(0, len(scenes) // 2, 2):
+        pair = slice(first, first + 2)
+        document = _mmc4_document(scenes[pair], pngs[pair])
+        documents.append({"json": json.dumps(document).encode()})
+
+    texts = []
+    for scene in scenes[: len(scenes) // 4]:
+        sentence = f"a {scene.bottom.name} is below a {scene.top.name}"
+        texts.append({"txt": sentence.encode()})
+
+    for stream, samples in {"captions": captions, "documents": documents, "text": texts}.items():
+        write_shards(samples, str(root / "shards" / stream / split), per_shard=1000)
+
+
+def _mmc4_document(scenes: list[Scene], pngs: list[bytes]) -> dict[str, Any]:
+    """One sentence for each picture. As in the real data, the pictures are out of order."""
+    numbers = range(len(scenes))
+    image_info = []
+    similarities = []
+    for picture in reversed(numbers):
+        image_info.append({"image_base64": base64.b64encode(pngs[picture]).decode()})
+        similarities.append([0.3 if sentence == picture else 0.1 for sentence in numbers])
+    return {
+        "text_list": [scene.caption for scene in scenes],
+        "image_info": image_info,
+        "similarity_matrix": similarities,
+    }
+
+
+def _coco_files(scenes: dict[int, Scene]) -> dict[str, Any]:
+    pictures = []
+    captions = []
+    objects = []
+    for image_id, scene in scenes.items():
+        pictures.append({"id": image_id, "file_name": _file_name(image_id), "width": SIZE, "height": SIZE})
+        captions.append({"id": image_id, "image_id": image_id, "caption": scene.caption})
+        for object_id, thing in enumerate(scene, 2 * image_id):
+            _, _, width, height = thing.box
+            ids = {"id": object_id, "image_id": image_id, "category_id": SHAPES.index(thing.shape) + 1}
+            objects.append({**ids, "bbox": thing.box, "area": width * height, "iscrowd": 0})
+    categories = [{"id": number, "name": shape} for number, shape in enumerate(SHAPES, 1)]
+    return {
+        "captions": {"images": pictures, "annotations": captions},
+        "instances": {"images": pictures, "annotations": objects, "categories": categories},
+    }
+
+
+def _vqa_files(scenes: dict[int, Scene]) -> dict[str, Any]:
+    """One question for each scene, about the top and the bottom thing in turn, with ten answers that agree."""
+    questions = []
+    annotations = []
+    for image_id, scene in scenes.items():
+        place = "top" if image_id % 2 == 0 else "bottom"
+        thing = getattr(scene, place)
+        ids = {"question_id": image_id, "image_id": image_id}
+        questions.append({**ids, "question": QUESTION.format(f"{place} {thing.shape}")})
+        answers = [{"answer": thing.colour, "answer_id": number} for number in range(1, 11)]
+        annotations.append({**ids, "answers": answers})
+    return {"questions": {"questions": questions}, "answers": {"annotations": annotations}}
 
 
 def write_classes(root: Path) -> None:
-    """<split>/<class>/<image>, in ImageNet's layout. The class is the top thing's colour."""
-    for number, (split, count) in enumerate(SPLITS.items()):
-        rng = generator(number)
-        for i, scene in enumerate(Scene.draw(rng) for _ in range(count)):
-            (root / split / scene.top.colour).mkdir(parents=True, exist_ok=True)
-            (root / split / scene.top.colour / f"{i:05d}.png").write_bytes(scene.png())
+    """Writes <split>/<class>/<image>, which is ImageNet's layout. The class is the top thing's colour."""
+    for split in SPLITS:
+        for number, scene in enumerate(_scenes_of(split)):
+            _write_file(root / split / scene.top.colour / f"{number:05d}.png", scene.png())
 
 
 def write_records(root: Path) -> None:
-    """train.txt and valid.txt as E2E's `record||description`. No held-out record occurs in training."""
-    names = [f"{colour} {shape}" for colour in COLOURS for shape in SHAPES]
-    scenes = [(top, bottom) for top in names for bottom in names]
-    order = generator(0).permutation(len(scenes))
-    for split, numbers in [("valid", order[:64]), ("train", order[64:])]:
-        lines = [
-            f"top : {top} | bottom : {bottom}||{description}\n"
-            for top, bottom in (scenes[i] for i in numbers)
-            for description in (f"a {top} is above a {bottom}", f"below a {top} is a {bottom}")
-        ]
+    """Writes train.txt and valid.txt, with E2E's lines of `record||description`. No record is in both."""
+    names = [f"{colour} {shape}" for colour, shape in itertools.product(COLOURS, SHAPES)]
+    pairs = list(itertools.product(names, names))
+    order = generator(0).permutation(len(pairs))
+    for split, numbers in {"valid": order[:64], "train": order[64:]}.items():
+        lines = []
+        for number in numbers:
+            top, bottom = pairs[number]
+            record = f"top : {top} | bottom : {bottom}"
+            lines.append(f"{record}||a {top} is above a {bottom}\n")
+            lines.append(f"{record}||below a {top} is a {bottom}\n")
         (root / f"{split}.txt").write_text("".join(lines))
 
 
 def write_tokenizer(folder: Path, more_words: Sequence[str] = ()) -> int:
-    """A transformers tokenizer in which this world's words are single tokens and other text falls back to bytes."""
+    """Writes a transformers tokenizer and returns its size. This world's words are single tokens; the rest is bytes."""
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-    end, space, words = "<|endoftext|>", "\u0120", [*WORDS, *more_words]
-    tokens = [end, *sorted(pre_tokenizers.ByteLevel.alphabet()), *words, *(space + word for word in words)]
-    vocabulary = {token: i for i, token in enumerate(dict.fromkeys(tokens))}
-    tokenizer = Tokenizer(models.BPE(vocabulary, [], ignore_merges=True))
-    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    end = "<|endoftext|>"
+    words = [*WORDS, *more_words]
+    words_after_a_space = ["\u0120" + word for word in words]  # how byte-level BPE spells a space
+    single_bytes = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokens = dict.fromkeys([end, *single_bytes, *words, *words_after_a_space])  # each once, in order
+    vocabulary = {token: number for number, token in enumerate(tokens)}
+
+    tokenizer = Tokenizer(models.BPE(vocabulary, merges=[], ignore_merges=True))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens([end])
+
     folder.mkdir(parents=True, exist_ok=True)
     tokenizer.save(str(folder / "tokenizer.json"))
     config = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": end, "eos_token": end}
@@ -189,7 +263,7 @@ def write_tokenizer(folder: Path, more_words: Sequence[str] = ()) -> int:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("folder", type=Path)
+    parser.add_argument("folder", type=Path, help="where the files go")
     target = parser.parse_args().folder
     write_world(target)
     write_records(target)

@@ -12,10 +12,16 @@ from data.formats.shards import Shards
 PNGS = [images.encode(Image.new("RGB", (2, 2), (i, 0, 0))) for i in range(3)]
 
 
-def converted(out, *argv):
-    convert.main([argv[0], str(argv[1]), str(out), "--per_shard", "200", *map(str, argv[2:])])
-    source = Shards(str(out))
-    return [source.read(shard, i)[1] for shard, count in enumerate(source.counts) for i in range(count)]
+def converted(out, kind, source, *flags):
+    """Run the converter, and return the members of every sample that it wrote."""
+    convert.main([kind, str(source), str(out), "--per_shard", "200", *map(str, flags)])
+    shards = Shards(str(out))
+    samples = []
+    for shard, count in enumerate(shards.counts):
+        for index in range(count):
+            _, members = shards.read(shard, index)
+            samples.append(members)
+    return samples
 
 
 def pairs(samples):
@@ -24,10 +30,12 @@ def pairs(samples):
 
 @pytest.fixture
 def photos(tmp_path):
-    (tmp_path / "mes photos" / "sub").mkdir(parents=True)
-    for name, content in zip(["a.png", "é b.PNG", "sub/c.png", "broken.png"], [*PNGS, PNGS[0][:45]]):
-        (tmp_path / "mes photos" / name).write_bytes(content)
-    return tmp_path / "mes photos"
+    folder = tmp_path / "mes photos"
+    (folder / "sub").mkdir(parents=True)
+    contents = {"a.png": PNGS[0], "é b.PNG": PNGS[1], "sub/c.png": PNGS[2], "broken.png": PNGS[0][:45]}
+    for name, content in contents.items():
+        (folder / name).write_bytes(content)
+    return folder
 
 
 def test_folder_with_text_files(tmp_path, photos, capsys):
@@ -85,7 +93,8 @@ def test_mmc4(tmp_path):
     (tmp_path / "0" / original["image_info"][1]["image_name"]).write_bytes(PNGS[1])
     (sample,) = converted(tmp_path / "out", "mmc4", file, "--images", tmp_path)
     document = json.loads(sample["json"])
-    assert base64.b64decode(document["image_info"][1].pop("image_base64")) == PNGS[1] and document == original
+    assert base64.b64decode(document["image_info"][1].pop("image_base64")) == PNGS[1]
+    assert document == original
 
 
 def test_text_and_a_failure_half_way(tmp_path):

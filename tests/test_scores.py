@@ -1,11 +1,14 @@
 import json
+import math
+import random
 from statistics import fmean
 
+import numpy as np
 import pytest
 from harness import fixture
 
-from data import scores
-from data.flamingo import evals as fewshot
+from data import boxes, scores
+from data.flamingo import evals
 from data.formats.layouts import Item
 
 
@@ -21,6 +24,49 @@ def test_cider_equals_the_official_scorer():
 def test_cider_ignores_case_and_punctuation():
     references = [["a dog runs on grass"], ["two cats sleep at home"], ["one red bus"]]
     assert scores.cider(["A dog runs, on grass.", "", "green kites"], references) == pytest.approx([10, 0, 0])
+
+
+def test_scores_of_a_sentence_worked_by_hand():
+    hypotheses = ["a b c d e"]
+    references = [["a b c d f e"]]
+    precisions = 5 / 5 * 3 / 4 * 2 / 3 * 1 / 2
+    assert scores.bleu(hypotheses, references) == pytest.approx(precisions**0.25 * math.exp(1 - 6 / 5))
+    assert scores.rouge_l(hypotheses, references) == pytest.approx(2.44 * (5 / 6) / (5 / 6 + 1.44))
+    assert scores.ter(hypotheses, references) == pytest.approx(1 / 6)
+    assert scores.ter(["c d a b"], [["a b c d"]]) == pytest.approx(1 / 4)  # one move
+    assert scores.nist(["a b"], [["a b"]]) == pytest.approx(1)  # a word has one bit, and "b" after "a" has none
+
+
+def plain_edit_distance(guess, truth):
+    row = list(range(len(truth) + 1))
+    for word in guess:
+        above = row
+        row = [above[0] + 1]
+        for j, other in enumerate(truth):
+            substitution = 0 if word == other else 1
+            row.append(min(above[j] + substitution, above[j + 1] + 1, row[j] + 1))
+    return row[-1]
+
+
+def test_without_moves_ter_is_the_edit_distance(monkeypatch):
+    monkeypatch.setattr(scores, "_after_one_move", lambda guess, truth: [])
+    rng = random.Random(0)
+    for _ in range(200):
+        guess = rng.choices("abc", k=rng.randint(0, 12))
+        truth = rng.choices("abc", k=rng.randint(1, 12))
+        assert scores.ter([" ".join(guess)], [[" ".join(truth)]]) == plain_edit_distance(guess, truth) / len(truth)
+
+
+@pytest.mark.parametrize("count", [0, 1, 40])
+def test_suppression_keeps_the_boxes_that_no_better_kept_one_overlaps(count):
+    rng = np.random.RandomState(count)
+    ranked = rng.uniform(10, 40, (count, 4))
+    expected = []
+    for number, box in enumerate(ranked):
+        if all(boxes.iou(box, ranked[better]) <= 0.45 for better in expected):
+            expected.append(number)
+    corners = np.array([boxes.to_corners(box, 80, 80) for box in ranked], np.float32).reshape(count, 4)
+    assert boxes.suppress(corners, 0.45) == expected
 
 
 @pytest.mark.parametrize(
@@ -42,7 +88,7 @@ def test_vqa_accuracy(prediction, answer, matches, expected):
 
 def test_answers_are_cleaned_and_scored_beside_a_blind_guess():
     items = [Item(i, f"{i}.png", [label]) for i, label in enumerate("aab")]
-    caption, vqa, classes = (fewshot.Task.of(name, "", items, [], 0, 0) for name in ("caption", "vqa", "class"))
+    caption, vqa, classes = (evals.Task.of(name, "", items, [], 0, 0) for name in ("caption", "vqa", "class"))
     assert caption.clean('a "big" dog Output:a cat') == "a big dog"
     assert vqa.clean("red, blue") == vqa.clean("red Question:what") == "red"
     perfect = [item.answers[0] for item in classes.items]

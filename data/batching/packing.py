@@ -1,89 +1,128 @@
-"""Sequences packed end to end into one row of tokens, so that no matrix product is spent on padding."""
+"""Sequences packed end to end into one row of tokens, so that no matrix product is spent on padding.
+
+Shapes: N values in all, R rows of a Ragged, G runs, W the length of the longest run.
+"""
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike
+
 
 def join(arrays: Sequence[np.ndarray]) -> Tensor:
-    """Integer arrays, possibly none, end to end."""
-    return torch.from_numpy(np.concatenate([np.zeros(0, np.int64), *arrays]))
+    """Integer arrays end to end. There may be none."""
+    empty = np.zeros(0, np.int64)
+    return torch.from_numpy(np.concatenate([empty, *arrays]))
 
 
-def beside(values: Any, other: Tensor) -> Tensor:
-    """An array from the host, on the device of `other`."""
+def beside(values: ArrayLike, other: Tensor) -> Tensor:
+    """An array from the host, as a tensor on the device of `other`."""
     return torch.as_tensor(values).to(other.device, non_blocking=other.is_cuda)
 
 
 class Ragged(NamedTuple):
-    """Rows of different lengths, end to end. The lengths stay on the host, so that choosing rows needs no wait."""
+    """Rows of different lengths, end to end: [[5, 6, 7], [8, 9]] has the values [5, 6, 7, 8, 9] and lengths [3, 2].
 
-    values: Tensor
-    lengths: np.ndarray
+    The examples below are of these two rows. The lengths stay on the host, so that choosing rows never waits for a GPU.
+    """
+
+    values: Tensor  # (N, ...)
+    lengths: np.ndarray  # (R,)
 
     @classmethod
     def of(cls, rows: Sequence[Sequence[int]]) -> Ragged:
-        values = torch.tensor([value for row in rows for value in row], dtype=torch.int64)
-        return cls(values, np.array([len(row) for row in rows], np.int64))
+        values = list(itertools.chain.from_iterable(rows))
+        lengths = [len(row) for row in rows]
+        return cls(torch.tensor(values, dtype=torch.int64), np.array(lengths, np.int64))
 
     @classmethod
     def join(cls, *parts: Ragged) -> Ragged:
-        return cls(torch.cat([part.values for part in parts]), np.concatenate([part.lengths for part in parts]))
+        """The rows of all parts, in order."""
+        values = torch.cat([part.values for part in parts])
+        lengths = np.concatenate([part.lengths for part in parts])
+        return cls(values, lengths)
 
     def starts(self) -> np.ndarray:
+        """Where each row starts among the values: [0, 3]."""
         return self.lengths.cumsum() - self.lengths
 
     def places(self) -> np.ndarray:
-        """Each value's place in its row."""
-        return np.arange(self.lengths.sum()) - self.starts().repeat(self.lengths)
+        """Each value's place in its row: [0, 1, 2, 0, 1]."""
+        return _places(self.lengths)
 
     def _take(self, starts: np.ndarray, lengths: np.ndarray) -> Ragged:
-        numbers = starts.repeat(lengths) + Ragged(self.values, lengths).places()
-        return Ragged(self.values.index_select(0, beside(numbers, self.values)), lengths)
+        """New rows, each a stretch of the values."""
+        numbers = starts.repeat(lengths) + _places(lengths)
+        values = self.values.index_select(0, beside(numbers, self.values))
+        return Ragged(values, lengths)
 
     def pick(self, rows: np.ndarray) -> Ragged:
+        """The rows with these numbers, which may repeat."""
         return self._take(self.starts()[rows], self.lengths[rows])
 
-    def slice(self, start: Any, end: Any) -> Ragged:
-        """row[start:end] of every row; either may be an array."""
-        return self._take(self.starts() + start, np.zeros_like(self.lengths) + end - start)
+    def slice(self, start: int | np.ndarray, end: int | np.ndarray) -> Ragged:
+        """row[start:end] of every row. A bound is one number for all rows, or an array with a number for each."""
+        lengths = np.zeros_like(self.lengths) + end - start  # (R,)
+        return self._take(self.starts() + start, lengths)
 
     def heads(self) -> Tensor:
+        """Each row's first value: [5, 8]."""
         return self.slice(0, 1).values
 
     def firsts(self) -> Ragged:
-        """Place 0 in every row."""
-        return Ragged(self.values.new_zeros(len(self.lengths), dtype=torch.int64), np.ones_like(self.lengths))
+        """The place of each row's first value, in the form that `numbers` takes: [[0], [0]]."""
+        zeros = self.values.new_zeros(len(self.lengths), dtype=torch.int64)
+        return Ragged(zeros, np.ones_like(self.lengths))
 
     def numbers(self, places: Ragged) -> Tensor:
-        """Where some places in each row stand among the values."""
-        return beside(self.starts().repeat(places.lengths), places.values) + places.values
+        """Where some places in each row stand among the values: [[0, 2], [1]] gives [0, 2, 4]."""
+        row_starts = self.starts().repeat(places.lengths)
+        return beside(row_starts, places.values) + places.values
 
     def sums(self) -> Tensor:
-        rows = beside(np.arange(len(self.lengths)).repeat(self.lengths), self.values)
-        return self.values.new_zeros(len(self.lengths)).index_add(0, rows, self.values)
+        """Each row's sum: [18, 17]."""
+        row_of_value = np.arange(len(self.lengths)).repeat(self.lengths)  # (N,)
+        zeros = self.values.new_zeros(len(self.lengths))  # (R,)
+        return zeros.index_add(0, beside(row_of_value, self.values), self.values)
+
+
+def _places(lengths: np.ndarray) -> np.ndarray:
+    starts = lengths.cumsum() - lengths
+    return np.arange(lengths.sum()) - starts.repeat(lengths)
 
 
 class Runs(NamedTuple):
-    """Consecutive runs of rows. Only attention needs them side by side, padded to the longest."""
+    """Consecutive runs of a packed tensor's rows. Only attention needs them side by side, padded to the longest.
 
-    rows: Tensor  # (G, W): the rows of each run, the last one repeated as padding
-    real: Tensor  # where the rows that are no padding stand among the G * W
+    Runs of the lengths [3, 2] have the rows [[0, 1, 2], [3, 4, 4]], and `real` is [0, 1, 2, 3, 4].
+    """
+
+    rows: Tensor  # (G, W): the rows of each run, its last one repeated as padding
+    real: Tensor  # (N,): where the rows that are no padding stand among the G * W
 
     @classmethod
     def of(cls, lengths: Sequence[int] | np.ndarray, first: int = 0) -> Runs:
-        length = torch.tensor(list(lengths), dtype=torch.int64)[:, None]
-        column = torch.arange(max(lengths, default=0))
-        rows = first + length.cumsum(0) - length + column.minimum(length - 1)
-        return cls(rows, (column < length).flatten().nonzero()[:, 0])
+        """Runs of these lengths, beginning at row `first`."""
+        length = torch.tensor(list(lengths), dtype=torch.int64)[:, None]  # (G, 1)
+        start = first + length.cumsum(0) - length  # (G, 1)
+        column = torch.arange(max(lengths, default=0))  # (W,)
+        rows = start + column.minimum(length - 1)  # (G, W)
+        is_real = column < length  # (G, W)
+        return cls(rows, is_real.flatten().nonzero()[:, 0])
 
     def pad(self, x: Tensor) -> Tensor:
-        return x.index_select(0, self.rows.flatten()).unflatten(0, self.rows.shape)
+        """From packed rows to (G, W, ...)."""
+        padded = x.index_select(0, self.rows.flatten())  # (G * W, ...)
+        return padded.unflatten(0, self.rows.shape)
 
     def unpad(self, x: Tensor) -> Tensor:
+        """From (G, W, ...) back to (N, ...)."""
         return x.flatten(0, 1).index_select(0, self.real)

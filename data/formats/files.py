@@ -1,4 +1,7 @@
-"""Storage: one set of calls for local paths and fsspec URLs, with retries; and the local cache."""
+"""Storage: one set of calls for local paths and fsspec URLs, with retries; and the local cache.
+
+Either kind of name is called a `url` here. A `path` is what one file system calls the file, without scheme or host.
+"""
 
 from __future__ import annotations
 
@@ -15,47 +18,42 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
-from typing import IO, Any, Optional, Tuple, TypeVar
+from typing import IO, TYPE_CHECKING, Any, NamedTuple, Optional, Tuple, TypeVar
 
 from ..errors import UserError, first_line
 
+if TYPE_CHECKING:
+    from fsspec import AbstractFileSystem
+
 T = TypeVar("T")
-Range = Tuple[str, Optional[int], Optional[int]]  # (url, start, end)
+Range = Tuple[str, Optional[int], Optional[int]]  # the arguments of `read_bytes`: url, start and end
 
 RETRY_DELAYS = (0.5, 2.0, 8.0)  # seconds before each further try of what failed
-OUTAGE_SECONDS = 600  # how long a server that has answered before is waited for, unless the variable below says
-LASTING = (FileNotFoundError, IsADirectoryError, NotADirectoryError, PermissionError)
+OUTAGE_SECONDS = 600  # the default of $NANORECIPES_OUTAGE_SECONDS: the wait for a server that has answered before
+LASTING = (FileNotFoundError, IsADirectoryError, NotADirectoryError, PermissionError)  # errors that are not retried
 BLOCK = 8 << 20  # bytes of a remote file that are fetched at a time
 READERS = 32  # remote reads in flight for one batch
 
-_answered: set[str] = set()  # schemes
-_patient = ContextVar("patient", default=True)
-_warned = [-math.inf]  # when an outage was last reported
-_ahead: dict[Range, Future[bytes]] = {}
-_clients: set[Any] = set()  # held, or a forked worker would collect its parent's and close the connections they share
+_schemes_that_answered: set[str] = set()
+_is_patient = ContextVar("is_patient", default=True)
+_outage_reported_at = -math.inf
+_reads_in_flight: dict[Range, Future[bytes]] = {}
+# Held for good. Otherwise a forked worker would collect its parent's clients, and close the connections they share.
+_clients: set[AbstractFileSystem] = set()
+
+# ---------------------------------------------------------------------------------------------------------------------
+# Names
 
 
 def cache_dir() -> Path:
     """Where indexes, unpacked shards and demo data go. Everything in it can be made again."""
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "nanorecipes"
-    return Path(os.environ.get("NANORECIPES_CACHE") or default).expanduser().absolute()
+    chosen = Path(os.environ.get("NANORECIPES_CACHE") or default)
+    return chosen.expanduser().absolute()
 
 
 def is_local(url: str) -> bool:
     return "://" not in url or url.startswith("file://")
-
-
-def locate(url: str) -> tuple[Any, str]:
-    """(filesystem, path in it). Called at each use, since a filesystem object does not survive a fork."""
-    import fsspec
-
-    try:
-        fs, path = fsspec.core.url_to_fs(url)
-    except (ImportError, ValueError, OSError) as error:  # the last if HDFS's client library is missing
-        raise UserError(f"cannot open {url}: {first_line(error)}") from None
-    if getattr(fs, "async_impl", False):
-        _clients.add(fs)
-    return fs, path
 
 
 def join(url: str, *names: str) -> str:
@@ -63,44 +61,113 @@ def join(url: str, *names: str) -> str:
 
 
 def basename(url: str) -> str:
-    return url.rstrip("/").rpartition("/")[2]
+    _, _, name = url.rstrip("/").rpartition("/")
+    return name
 
 
-def _retrying(url: str, action: Callable[[Any, str], T]) -> T:
-    """action(filesystem, path), tried again after errors that may pass. If they do not, it raises an OSError."""
-    scheme, delays, start = url.partition("://")[0] if not is_local(url) else "", list(RETRY_DELAYS), time.monotonic()
-    waits = scheme in _answered and _patient.get()
-    patience = float(os.environ.get("NANORECIPES_OUTAGE_SECONDS") or OUTAGE_SECONDS) if waits else 0
+def stem(name: str) -> str:
+    """What stands before the last dot."""
+    before, _, _ = name.rpartition(".")
+    return before
+
+
+def extension(name: str) -> str:
+    """What follows the last dot, in lower case."""
+    _, _, after = name.rpartition(".")
+    return after.lower()
+
+
+class Location(NamedTuple):
+    fs: AbstractFileSystem
+    path: str
+
+
+def locate(url: str) -> Location:
+    """Call this at each use: a file system object does not survive a fork."""
+    import fsspec
+
+    try:
+        fs, path = fsspec.core.url_to_fs(url)
+    except (ImportError, ValueError, OSError) as error:  # an OSError means that HDFS's client library is missing
+        raise UserError(f"cannot open {url}: {first_line(error)}") from None
+    if _is_object_store(fs):
+        _clients.add(fs)
+    return Location(fs, path)
+
+
+def _is_object_store(fs: AbstractFileSystem) -> bool:
+    """S3 and its like, whose fsspec clients are the asynchronous ones."""
+    return getattr(fs, "async_impl", False)
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# Trying again
+
+
+def _retrying(url: str, action: Callable[[AbstractFileSystem, str], T]) -> T:
+    """action(fs, path), tried again after errors that may pass. If they do not pass, it raises an OSError."""
+    scheme = _remote_scheme(url)
+    patience = _patience(scheme)
+    deadline = time.monotonic() + patience
+    delays = list(RETRY_DELAYS)
     while True:
         fs, path = locate(url)
         try:
             result = action(fs, path)
         except Exception as error:  # storage clients share no base class
-            may_pass = scheme or getattr(error, "errno", None) in (errno.EIO, errno.ESTALE)
-            if isinstance(error, LASTING) or not may_pass:
+            if not _may_pass(error, url):
                 raise
-            if not delays and not (scheme and time.monotonic() < start + patience):
+            if not delays and time.monotonic() >= deadline:
                 raise OSError(getattr(error, "errno", None), first_line(error)) from None
-            if len(delays) == 1 and scheme and patience and time.monotonic() > _warned[0] + patience:
-                _warned[0] = time.monotonic()
-                print(f"warning: {url}: {first_line(error)}; trying for {patience:.0f} s", file=sys.stderr, flush=True)
+            if len(delays) == 1 and patience:  # the quick tries have failed
+                _report_outage(url, error, patience)
             time.sleep(delays.pop(0) if delays else RETRY_DELAYS[-1])
         else:
-            _answered.add(scheme)
+            _schemes_that_answered.add(scheme)
             return result
+
+
+def _remote_scheme(url: str) -> str:
+    """Such as "s3". It is empty for a local file."""
+    scheme, _, _ = url.partition("://")
+    return "" if is_local(url) else scheme
+
+
+def _may_pass(error: Exception, url: str) -> bool:
+    if isinstance(error, LASTING):
+        return False
+    if is_local(url):  # it may be on a network file system
+        return getattr(error, "errno", None) in (errno.EIO, errno.ESTALE)
+    return True
+
+
+def _patience(scheme: str) -> float:
+    """Seconds to wait for the end of an outage. A server that has never answered is more likely a wrong address."""
+    if scheme and scheme in _schemes_that_answered and _is_patient.get():
+        return float(os.environ.get("NANORECIPES_OUTAGE_SECONDS") or OUTAGE_SECONDS)
+    return 0
+
+
+def _report_outage(url: str, error: Exception, patience: float) -> None:
+    """Once an outage, however many reads are waiting for its end. Any rank may be the one that meets it."""
+    global _outage_reported_at
+    if time.monotonic() > _outage_reported_at + patience:
+        _outage_reported_at = time.monotonic()
+        print(f"warning: {url}: {first_line(error)}; trying for {patience:.0f} s", file=sys.stderr, flush=True)
 
 
 @contextmanager
 def impatient() -> Iterator[None]:
     """Within this, the calling thread retries as usual, but does not wait for the end of an outage."""
-    before = _patient.set(False)
+    before = _is_patient.set(False)
     try:
         yield
     finally:
-        _patient.reset(before)
+        _is_patient.reset(before)
 
 
-def _reading(url: str, action: Callable[[Any, str], T]) -> T:
+def _reading(url: str, action: Callable[[AbstractFileSystem, str], T]) -> T:
+    """Like `_retrying`, but a failure becomes a UserError."""
     try:
         return _retrying(url, action)
     except FileNotFoundError:
@@ -111,10 +178,17 @@ def _reading(url: str, action: Callable[[Any, str], T]) -> T:
         raise UserError(f"cannot read {url}: {error.strerror or first_line(error)}") from None
 
 
-def info(url: str) -> dict[str, Any]:
-    """fsspec's, and empty if there is nothing. Its own `exists` and `isdir` would take an outage for a no."""
+# ---------------------------------------------------------------------------------------------------------------------
+# Looking
 
-    def ask(fs: Any, path: str) -> dict[str, Any]:
+
+def info(url: str) -> dict[str, Any]:
+    """What fsspec knows of a file or folder, such as "type" and "size". It is empty if there is nothing at `url`.
+
+    `exists` and `is_dir` build on this, because fsspec's own versions would take an outage for a no.
+    """
+
+    def ask(fs: AbstractFileSystem, path: str) -> dict[str, Any]:
         fs.invalidate_cache(path)
         try:
             return fs.info(path)
@@ -130,90 +204,70 @@ def exists(url: str) -> bool:
     return bool(info(url))
 
 
+def first_existing(urls: Iterable[str]) -> str:
+    """The empty string if none exists."""
+    for url in urls:
+        if exists(url):
+            return url
+    return ""
+
+
 def is_dir(url: str) -> bool:
-    return os.path.isdir(locate(url)[1]) if is_local(url) else info(url).get("type") == "directory"
-
-
-def _as_urls(paths: list[str], url: str) -> list[str]:
-    """fsspec's paths lack the scheme and the host."""
-    path, url = locate(url)[1].strip("/"), url.rstrip("/")
-    return paths if is_local(url) else [url[: len(url) - len(path)] + found.lstrip("/") for found in paths]
-
-
-def glob(pattern: str) -> list[str]:
-    return _as_urls(sorted(_reading(pattern, lambda fs, path: fs.glob(path))), pattern)
-
-
-def below(url: str) -> list[str]:
-    """All files in a remote folder, at any depth."""
-    return _as_urls(_reading(url, lambda fs, path: fs.invalidate_cache() or fs.find(path)), url)
-
-
-def require_writable(url: str) -> None:
-    """For a local folder, which need not exist yet. A URL is checked only for its scheme."""
-    folder = Path(locate(url)[1])
     if is_local(url):
-        nearest = next(place for place in (folder, *folder.parents) if os.path.exists(place))
-        if not nearest.is_dir() or not os.access(nearest, os.W_OK):
-            raise UserError(f"cannot write {url}: {nearest} is not a writable folder")
+        return os.path.isdir(locate(url).path)
+    return info(url).get("type") == "directory"
 
 
 def names_in(url: str) -> list[str]:
     """The sorted names in a folder, hidden ones left out; empty if there is no such folder."""
-    names = map(basename, _reading(url, lambda fs, path: fs.ls(path, detail=False))) if is_dir(url) else ()
+    if not is_dir(url):
+        return []
+    paths = _reading(url, lambda fs, path: fs.ls(path, detail=False))
+    names = [basename(path) for path in paths]
     return sorted(name for name in names if not name.startswith("."))
 
 
-def remove(url: str) -> None:
-    """Delete a file or folder if it is there. The name is taken literally, never as a pattern."""
-    if is_local(url) and is_dir(url):
-        shutil.rmtree(locate(url)[1])
-    elif exists(url):
-        for file in below(url) if is_dir(url) else [url]:
-            with suppress(FileNotFoundError):
-                _retrying(file, lambda fs, path: fs.rm_file(path))
+def glob(pattern: str) -> list[str]:
+    paths = _reading(pattern, lambda fs, path: fs.glob(path))
+    return _as_urls(sorted(paths), like=pattern)
 
 
-class _Remote(io.RawIOBase):
-    """A file whose every read is a request of its own, and can therefore be tried again."""
+def below(url: str) -> list[str]:
+    """All files in a remote folder, at any depth."""
 
-    def __init__(self, url: str, size: int) -> None:
-        self.url, self.size, self.position = url, size, 0
+    def find(fs: AbstractFileSystem, path: str) -> list[str]:
+        fs.invalidate_cache()
+        return fs.find(path)
 
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        self.position = (0, self.position, self.size)[whence] + offset
-        return self.position
-
-    def readall(self) -> bytes:
-        return self.read(max(0, self.size - self.position)) or b""
-
-    def readinto(self, buffer: Any) -> int:
-        end = min(self.size, self.position + len(buffer))
-        content = read_bytes(self.url, self.position, end) if self.position < end else b""
-        buffer[: len(content)] = content
-        self.position += len(content)
-        return len(content)
+    return _as_urls(_reading(url, find), like=url)
 
 
-def open_binary(url: str) -> IO[bytes]:
-    if is_local(url):
-        return _reading(url, lambda fs, path: fs.open(path, "rb"))
-    found = info(url)
-    if found.get("type") != "file":
-        raise UserError(f"{url} is a folder; give a file" if found else f"{url} does not exist")
-    return io.BufferedReader(_Remote(url, found["size"]), min(BLOCK, found["size"] + 1))
+def _as_urls(paths: list[str], like: str) -> list[str]:
+    """Give fsspec's paths the scheme and the host of the URL `like`."""
+    if is_local(like):
+        return paths
+    url = like.rstrip("/")
+    own_path = locate(like).path.strip("/")
+    scheme_and_host = url[: len(url) - len(own_path)]
+    return [scheme_and_host + path.lstrip("/") for path in paths]
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# Reading
+
+
+def read_bytes(url: str, start: int | None = None, end: int | None = None) -> bytes:
+    """A file or a range of it. Errors are retried and then end the run: data must not depend on the network."""
+    in_flight = _reads_in_flight.get((url, start, end))
+    if in_flight is not None:
+        return in_flight.result()
+    return _fetch(url, start, end)
 
 
 def _fetch(url: str, start: int | None, end: int | None) -> bytes:
-    def read(fs: Any, path: str) -> bytes:
+    def read(fs: AbstractFileSystem, path: str) -> bytes:
+        options = {"seekable": True} if "hdfs" in fs.protocol else {}  # or HDFS fails on a range that starts at 0
         try:
-            options = {"seekable": True} if "hdfs" in fs.protocol else {}  # or it fails on a range that starts at 0
             return fs.cat_file(path, start=start, end=end, **options)
         except OSError as error:
             if error.errno == errno.EINVAL and not start and not fs.size(path):  # S3 has no range of an empty object
@@ -223,22 +277,78 @@ def _fetch(url: str, start: int | None, end: int | None) -> bytes:
     return _reading(url, read)
 
 
-def read_bytes(url: str, start: int | None = None, end: int | None = None) -> bytes:
-    """A file or a range of it. Errors are retried and then end the run: data must not depend on the network."""
-    return _ahead[url, start, end].result() if (url, start, end) in _ahead else _fetch(url, start, end)
-
-
 @contextmanager
 def reading_ahead(ranges: Iterable[Range]) -> Iterator[None]:
     """Start all remote reads at once, for `read_bytes` to find. Then a batch waits for one round trip, not for each."""
-    remote = {found for found in ranges if not is_local(found[0])}
+    remote = {(url, start, end) for url, start, end in ranges if not is_local(url)}
     with ThreadPoolExecutor(READERS) as pool:
-        _ahead.update({found: pool.submit(_fetch, *found) for found in remote})
+        started = {wanted: pool.submit(_fetch, *wanted) for wanted in remote}
+        _reads_in_flight.update(started)
         try:
             yield
         finally:
-            for found in remote:
-                _ahead.pop(found).cancel()
+            for wanted in remote:
+                _reads_in_flight.pop(wanted).cancel()
+
+
+def open_binary(url: str) -> IO[bytes]:
+    if is_local(url):
+        return _reading(url, lambda fs, path: fs.open(path, "rb"))
+    facts = info(url)
+    if not facts:
+        raise UserError(f"{url} does not exist")
+    if facts.get("type") != "file":
+        raise UserError(f"{url} is a folder; give a file")
+    size = facts["size"]
+    return io.BufferedReader(_RemoteFile(url, size), buffer_size=min(BLOCK, size + 1))
+
+
+class _RemoteFile(io.RawIOBase):
+    """A file whose every read is a request of its own, and can therefore be tried again."""
+
+    def __init__(self, url: str, size: int) -> None:
+        self.url = url
+        self.size = size
+        self.position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        origins = {io.SEEK_SET: 0, io.SEEK_CUR: self.position, io.SEEK_END: self.size}
+        self.position = origins[whence] + offset
+        return self.position
+
+    def readall(self) -> bytes:
+        """In one request; the inherited method would make thousands."""
+        left = max(0, self.size - self.position)
+        return self.read(left) or b""
+
+    def readinto(self, buffer: Any) -> int:
+        end = min(self.size, self.position + len(buffer))
+        if self.position >= end:
+            return 0
+        content = read_bytes(self.url, self.position, end)
+        buffer[: len(content)] = content
+        self.position += len(content)
+        return len(content)
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# Writing
+
+
+def require_writable(url: str) -> None:
+    """Check a folder, which need not exist yet. Of a remote one, only the scheme is checked."""
+    folder = Path(locate(url).path)
+    if not is_local(url):
+        return
+    nearest = next(place for place in (folder, *folder.parents) if os.path.exists(place))
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise UserError(f"cannot write {url}: {nearest} is not a writable folder")
 
 
 @contextmanager
@@ -252,21 +362,17 @@ def writing(url: str) -> Iterator[None]:
         raise UserError(f"cannot write {url}: {error.strerror or first_line(error)}") from None
 
 
-def _upload(fs: Any, draft: str, path: str) -> None:
-    if getattr(fs, "async_impl", False):  # an object store: it has no folders, and shows an object only when whole
-        return fs.put_file(draft, path)
-    folder = path.rpartition("/")[0]
-    fs.makedirs(folder, exist_ok=True)
-    fs.put_file(draft, f"{folder}/.{basename(draft)}")
-    fs.mv(f"{folder}/.{basename(draft)}", path)
+def write_bytes(url: str, content: bytes) -> None:
+    with create(url) as file:
+        file.write(content)
 
 
 @contextmanager
 def create(url: str) -> Iterator[IO[bytes]]:
     """Open a file that appears under its name only once it is whole, and not at all after an error."""
-    path = locate(url)[1]
-    folder = Path(path).parent if is_local(url) else cache_dir() / "uploads"
-    draft = folder / f".{uuid.uuid4().hex}.part"
+    target = locate(url).path
+    folder = Path(target).parent if is_local(url) else cache_dir() / "uploads"
+    draft = folder / _draft_name()
     with writing(url):
         folder.mkdir(parents=True, exist_ok=True)
         try:
@@ -275,23 +381,32 @@ def create(url: str) -> Iterator[IO[bytes]]:
                 file.flush()
                 os.fsync(file.fileno())
             if is_local(url):
-                os.replace(draft, path)
+                os.replace(draft, target)
             else:
-                _retrying(url, lambda fs, path: _upload(fs, str(draft), path))
+                _retrying(url, lambda fs, path: _upload(fs, draft, path))
         finally:
-            with suppress(FileNotFoundError):
-                draft.unlink()
+            draft.unlink(missing_ok=True)
 
 
-def write_bytes(url: str, content: bytes) -> None:
-    with create(url) as file:
-        file.write(content)
+def _draft_name() -> str:
+    return f".{uuid.uuid4().hex}.part"
+
+
+def _upload(fs: AbstractFileSystem, draft: Path, path: str) -> None:
+    if _is_object_store(fs):  # it has no folders, and shows an object only when that is whole
+        fs.put_file(str(draft), path)
+        return
+    folder, _, _ = path.rpartition("/")
+    remote_draft = f"{folder}/.{draft.name}"
+    fs.makedirs(folder, exist_ok=True)
+    fs.put_file(str(draft), remote_draft)
+    fs.mv(remote_draft, path)
 
 
 @contextmanager
 def create_folder(folder: Path) -> Iterator[Path]:
     """Fill a local folder that appears whole. Of several processes that race, the first to finish wins."""
-    draft = folder.with_name(f".{uuid.uuid4().hex}.part")
+    draft = folder.with_name(_draft_name())
     with writing(str(folder)):
         draft.mkdir(parents=True)
         try:
@@ -303,3 +418,14 @@ def create_folder(folder: Path) -> Iterator[Path]:
                     raise
         finally:
             shutil.rmtree(draft, ignore_errors=True)
+
+
+def remove(url: str) -> None:
+    """Delete a file or folder if it is there. The name is taken literally, never as a pattern."""
+    if is_local(url) and is_dir(url):
+        shutil.rmtree(locate(url).path)
+    elif exists(url):
+        doomed = below(url) if is_dir(url) else [url]
+        for file in doomed:
+            with suppress(FileNotFoundError):
+                _retrying(file, lambda fs, path: fs.rm_file(path))

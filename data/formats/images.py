@@ -19,32 +19,28 @@ MAX_PIXELS = 64_000_000
 MAX_BYTES = 64 << 20
 EXTENSIONS = ("jpg", "png", "jpeg", "webp", "gif", "bmp", "tif", "tiff")
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")  # told by content; Pillow's other decoders stay unused
+EXIF_ORIENTATION = 0x0112  # the number of the tag
+UPRIGHT = 1  # its value if the image needs no turning
 
 
 def is_image_name(name: str) -> bool:
-    return name.rpartition(".")[2].lower() in EXTENSIONS
+    return files.extension(name) in EXTENSIONS
 
 
 def among(members: dict[str, bytes]) -> bytes:
-    """The image of a shard's sample."""
-    image = next((members[extension] for extension in EXTENSIONS if extension in members), None)
-    if image is None:
-        raise Rejected("missing_member", f"no image among .{', .'.join(members)}")
-    return image
+    """The image among the members of a shard's sample."""
+    for extension in EXTENSIONS:
+        if extension in members:
+            return members[extension]
+    raise Rejected("missing_member", f"no image among .{', .'.join(members)}")
 
 
 def decode(content: bytes, least_side: int = 0) -> Image.Image:
-    """With `least_side`, a large JPEG is decoded at 1/2, 1/4 or 1/8 of its size, as long as both sides keep that."""
+    """With `least_side`, a large JPEG is decoded at 1/2, 1/4 or 1/8 of its size, but with no side shorter than that."""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # bad EXIF blocks, and Pillow's own size warning
-            image = Image.open(io.BytesIO(content), formats=FORMATS)
-            if image.width * image.height > MAX_PIXELS:  # only the header has been read
-                raise Image.DecompressionBombError
-            if least_side:
-                image.draft(None, (least_side, least_side))
-            image.load()
-            return _to_rgb(ImageOps.exif_transpose(image) if image.getexif().get(0x0112, 1) != 1 else image)
+            return _to_rgb(_load_upright(content, least_side))
     except Image.DecompressionBombError:
         raise Rejected("too_large", f"more than {MAX_PIXELS:,} pixels") from None
     except Image.UnidentifiedImageError:
@@ -53,11 +49,25 @@ def decode(content: bytes, least_side: int = 0) -> Image.Image:
         raise Rejected("bad_image", first_line(error)) from None
 
 
+def _load_upright(content: bytes, least_side: int) -> Image.Image:
+    image = Image.open(io.BytesIO(content), formats=FORMATS)  # reads only the header
+    if image.width * image.height > MAX_PIXELS:
+        raise Image.DecompressionBombError
+    if least_side:
+        image.draft(None, (least_side, least_side))
+    image.load()
+    if image.getexif().get(EXIF_ORIENTATION, UPRIGHT) == UPRIGHT:
+        return image  # exif_transpose would copy it
+    return ImageOps.exif_transpose(image)
+
+
 def _to_rgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith("I"):
-        image = Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
+    if image.mode.startswith("I"):  # 16-bit grey
+        grey = np.asarray(image) / 257  # 65535 becomes 255
+        image = Image.fromarray(grey.round().clip(0, 255).astype(np.uint8))
     if image.mode in ("RGBA", "LA", "PA") or "transparency" in image.info:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        white = Image.new("RGBA", image.size, "white")
+        image = Image.alpha_composite(white, image.convert("RGBA"))
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
@@ -67,16 +77,21 @@ def whole(url: str) -> files.Range:
 
 
 def read_encoded(url: str) -> bytes:
+    """An image file's content, unless that is too large."""
     if not files.is_local(url):
         content = files.read_bytes(*whole(url))
-        if len(content) > MAX_BYTES:
-            raise Rejected("too_large", f"{url} has over {MAX_BYTES >> 20} MiB")
+        _require_small(url, len(content))
         return content
     with files.open_binary(url) as file:
-        if file.seek(0, io.SEEK_END) > MAX_BYTES:
-            raise Rejected("too_large", f"{url} has over {MAX_BYTES >> 20} MiB")
+        size = file.seek(0, io.SEEK_END)
+        _require_small(url, size)
         file.seek(0)
         return file.read()
+
+
+def _require_small(url: str, size: int) -> None:
+    if size > MAX_BYTES:
+        raise Rejected("too_large", f"{url} has over {MAX_BYTES >> 20} MiB")
 
 
 def read(url: str, least_side: int = 0) -> Image.Image:
@@ -88,6 +103,7 @@ def read(url: str, least_side: int = 0) -> Image.Image:
 
 
 def encode(image: Image.Image) -> bytes:
+    """As a PNG file."""
     buffer = io.BytesIO()
     image.save(buffer, "PNG")
     return buffer.getvalue()
@@ -95,13 +111,18 @@ def encode(image: Image.Image) -> bytes:
 
 def centre_square(image: Image.Image, size: int) -> np.ndarray:
     """CLIP's geometry, a bicubic resize of the short side and a centre crop, as uint8 (3, size, size)."""
-    short = min(image.size)
-    if max(image.size) > 16 * short:  # a thin strip, resized whole, could fill the memory
-        image = _centre(image, *(min(side, 16 * short) for side in image.size))
-    width, height = (int(size * side / short) for side in image.size)
-    return np.asarray(_centre(image.resize((width, height), Image.Resampling.BICUBIC), size, size)).transpose(2, 0, 1)
+    short_side = min(image.size)
+    longest_side = 16 * short_side  # a thinner strip, resized whole, could fill the memory
+    if max(image.size) > longest_side:
+        image = _centre_crop(image, min(image.width, longest_side), min(image.height, longest_side))
+    width = int(size * image.width / short_side)
+    height = int(size * image.height / short_side)
+    resized = image.resize((width, height), Image.Resampling.BICUBIC)
+    square = _centre_crop(resized, size, size)
+    return np.asarray(square).transpose(2, 0, 1)
 
 
-def _centre(image: Image.Image, width: int, height: int) -> Image.Image:
-    left, top = round((image.width - width) / 2), round((image.height - height) / 2)
+def _centre_crop(image: Image.Image, width: int, height: int) -> Image.Image:
+    left = round((image.width - width) / 2)
+    top = round((image.height - height) / 2)
     return image.crop((left, top, left + width, top + height))

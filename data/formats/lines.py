@@ -14,32 +14,41 @@ from .shards import MANIFEST, MAX_SAMPLE, RANGE, SUFFIXES, Shard, Shards, expand
 
 
 def _scan(file: IO[bytes]) -> Iterator[tuple[int, int]]:
-    """The byte range of each line that is not blank. No line is held whole."""
-    start = end = file.seek(len(codecs.BOM_UTF8) * (file.read(3) == codecs.BOM_UTF8))
+    """The byte range of each line that is not blank. Lines are read in pieces, so a huge one is never held whole."""
+    has_mark = file.read(len(codecs.BOM_UTF8)) == codecs.BOM_UTF8
+    if not has_mark:
+        file.seek(0)
+    start = end = file.tell()
     is_blank = True
-    for piece in iter(lambda: file.readline(1 << 20), b""):
-        end, is_blank = end + len(piece), is_blank and piece.isspace()
+    while piece := file.readline(1 << 20):
+        end += len(piece)
+        is_blank = is_blank and piece.isspace()
         if piece.endswith(b"\n"):
             if not is_blank:
                 yield start, end
-            start, is_blank = end, True
-    if not is_blank:
+            start = end
+            is_blank = True
+    if not is_blank:  # the last line has no line feed
         yield start, end
 
 
 class LineFile(Shard):
+    """A shard whose samples are lines. A JSON list, or a file that is not UTF-8, is first rewritten in the cache."""
+
     def build_index(self) -> None:
-        if os.path.exists(self.cached + ".index"):
+        if os.path.exists(self.index_path):
             return
         is_utf8 = text.encoding_of(files.read_bytes(self.url, 0, 4)) == "utf-8-sig"
-        if not is_utf8 or text.start_of(self.url).startswith("["):  # rewritten once, as a gzipped shard is unpacked
-            with files.create(self.cached + ".tar") as copy:
-                copy.writelines(json.dumps(record).encode() + b"\n" for _, record in text.read_records(self.url))
-        with files.open_binary(self.source()) as file, files.create(self.cached + ".index") as index:
-            index.writelines(RANGE.pack(*line) for line in _scan(file))
+        if not is_utf8 or text.start_of(self.url).startswith("["):
+            with files.create(self.copy_path) as copy:
+                for _, record in text.read_records(self.url):
+                    copy.write(json.dumps(record).encode() + b"\n")
+        with files.open_binary(self.source()) as file, files.create(self.index_path) as index:
+            index.writelines(RANGE.pack(start, end) for start, end in _scan(file))
 
 
 def is_data(name: str) -> bool:
+    """False for the files that img2dataset, Hadoop and people leave beside the data."""
     return "_SUCCESS" not in name and not name.endswith(("_stats.json", ".parquet", ".md", MANIFEST))
 
 
@@ -50,26 +59,37 @@ class Lines(Shards):
         if len(paths) == 1 and paths[0].endswith(MANIFEST):
             self._read_manifest(paths[0])
             return
-        self.index([url for path in paths for url in expand(path, is_data)], progress)
+        urls = []
+        for path in paths:
+            urls += expand(path, is_data)
+        self.index(urls, progress)
         if not any(self.counts):
             raise UserError(f"no records in {' or '.join(paths)}")
 
     def find(self, url: str) -> Shard:
-        return Shard.find(url) if url.endswith(SUFFIXES) else LineFile.find(url, "lines-1")
+        if url.endswith(SUFFIXES):
+            return Shard.find(url)
+        return LineFile.find(url, folder="lines-1")
 
     def record(self, number: int, index: int) -> tuple[str, dict[str, Any]]:
-        """(its name for messages, its fields)."""
+        """Record `index` of file `number`: its name for messages, and its fields."""
         shard = self.shard(number)
-        if not isinstance(shard, LineFile):
-            name, members = self.read(number, index)
-            return name, {"binary": images.among(members), "caption": members.get("txt", b"").decode(errors="replace")}
-        name, (start, end) = f"{shard.url}, record {index + 1}", shard.byte_range(index)
-        if end - start > MAX_SAMPLE:
-            raise Rejected("too_large", f"{name} has over {MAX_SAMPLE >> 20} MiB")
-        try:
-            record = json.loads(files.read_bytes(shard.source(), start, end))
-        except (ValueError, RecursionError):
-            record = None
-        if not isinstance(record, dict):
-            raise Rejected("bad_json", f"{name} is not a JSON object")
-        return name, record
+        if isinstance(shard, LineFile):
+            return _read_line(shard, index)
+        name, members = self.read(number, index)
+        caption = members.get("txt", b"").decode(errors="replace")
+        return name, {"binary": images.among(members), "caption": caption}
+
+
+def _read_line(file: LineFile, index: int) -> tuple[str, dict[str, Any]]:
+    name = f"{file.url}, record {index + 1}"
+    start, end = file.byte_range(index)
+    if end - start > MAX_SAMPLE:
+        raise Rejected("too_large", f"{name} has over {MAX_SAMPLE >> 20} MiB")
+    try:
+        record = json.loads(files.read_bytes(file.source(), start, end))
+    except (ValueError, RecursionError):
+        record = None
+    if not isinstance(record, dict):
+        raise Rejected("bad_json", f"{name} is not a JSON object")
+    return name, record

@@ -21,66 +21,102 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from typing import IO, NamedTuple
+from typing import IO, Dict, NamedTuple, cast
 
 from ..errors import Rejected, UserError
 from . import files, text
 
+Members = Dict[str, bytes]  # one sample: each member's content, by its extension
+
 MAX_SAMPLE = 64 << 20  # bytes; a larger sample is refused without being read
 SUFFIXES = (".tar", ".tar.gz", ".tgz")
-MANIFEST = "manifest.jsonl"  # how the name of a list of shards, with their sizes and counts, ends
-RANGE = struct.Struct("<qq")
+MANIFEST = "manifest.jsonl"  # a file whose name ends like this lists shards, with their sizes and counts
+RANGE = struct.Struct("<qq")  # one entry of an index
 BROKEN = -1  # in place of a range's end: the shard is cut short or damaged from here on
+GZIP_MAGIC = b"\x1f\x8b"
+
+# ---------------------------------------------------------------------------------------------------------------------
+# Patterns
+
+_BRACES = re.compile(
+    r"""\{ (?P<low>\d+) \.\. (?P<high>\d+) \}    # {00..02}
+    | \{ (?P<choices>[^{}]*,[^{}]*) \}           # {a,b}
+    """,
+    re.VERBOSE,
+)
 
 
 def expand_braces(pattern: str) -> list[str]:
-    """`a-{00..02}.tar` and `{a,b}.tar`, as a shell would."""
-    match = re.search(r"\{(?:(\d+)\.\.(\d+)|([^{}]*,[^{}]*))\}", pattern)
-    if not match:
+    """Expand `a-{00..02}.tar` and `{a,b}.tar` as a shell would."""
+    braces = _BRACES.search(pattern)
+    if not braces:
         return [pattern]
-    low, high, choices = match.groups()
-    if choices is None:
-        width = max(len(low), len(high)) if any(len(n) > 1 and n[0] == "0" for n in (low, high)) else 0
-        if not 0 <= int(high) - int(low) < 10**7:
-            raise UserError(f"{match.group()} is not a usable range; write it as {{0000..0099}}")
-        parts = [str(i).zfill(width) for i in range(int(low), int(high) + 1)]
-    else:
-        parts = choices.split(",")
-    return [url for part in parts for url in expand_braces(pattern[: match.start()] + part + pattern[match.end() :])]
+    before = pattern[: braces.start()]
+    after = pattern[braces.end() :]
+    parts = braces["choices"].split(",") if braces["choices"] else _numbers(braces["low"], braces["high"])
+    urls = []
+    for part in parts:
+        urls += expand_braces(before + part + after)
+    return urls
+
+
+def _numbers(low: str, high: str) -> list[str]:
+    """From low to high. If either has a leading zero, all are padded to the same width."""
+    if not 0 <= int(high) - int(low) < 10**7:
+        raise UserError(f"{{{low}..{high}}} is not a usable range; write it as {{0000..0099}}")
+    is_padded = any(len(bound) > 1 and bound.startswith("0") for bound in (low, high))
+    width = max(len(low), len(high)) if is_padded else 0
+    return [str(number).zfill(width) for number in range(int(low), int(high) + 1)]
 
 
 def expand(pattern: str, is_wanted: Callable[[str], bool]) -> list[str]:
-    """The files named by a brace pattern, glob, folder or URL; several are joined with `::`."""
+    """The files named by a brace pattern, glob, folder or URL; several are joined with `::`.
+
+    `is_wanted` chooses among the files of a folder or a glob.
+    """
     if pattern.startswith("pipe:"):
         raise UserError("pipe: commands are not run; give the URL itself, such as s3://bucket/{000..099}.tar")
     urls = []
-    for url in (url for part in pattern.split("::") for url in expand_braces(part)):
-        if not url.endswith(SUFFIXES) and files.is_dir(url):
-            found = [files.join(url, name) for name in files.names_in(url) if is_wanted(name)]
-        elif re.search(r"[*?[]", url) and not files.exists(url):
-            found = list(filter(is_wanted, files.glob(url)))
-        else:
-            found = [url]
-        if not found:
-            kind = "data" if is_wanted("x.jsonl") else ".tar"
-            raise UserError(f"no {kind} files in {url}; `python -m data.convert --help` shows how to make them")
-        urls += found
+    for part in pattern.split("::"):
+        for url in expand_braces(part):
+            urls += _files_at(url, is_wanted)
     return urls
+
+
+def _files_at(url: str, is_wanted: Callable[[str], bool]) -> list[str]:
+    if not url.endswith(SUFFIXES) and files.is_dir(url):
+        found = [files.join(url, name) for name in files.names_in(url) if is_wanted(name)]
+    elif re.search(r"[*?[]", url) and not files.exists(url):
+        found = [match for match in files.glob(url) if is_wanted(match)]
+    else:
+        found = [url]
+    if not found:
+        wants_only_shards = not is_wanted("x.jsonl")
+        kind = ".tar" if wants_only_shards else "data"
+        raise UserError(f"no {kind} files in {url}; `python -m data.convert --help` shows how to make them")
+    return found
 
 
 def list_shards(pattern: str) -> list[str]:
     return expand(pattern, lambda name: name.endswith(SUFFIXES))
 
 
-def _split_name(member: tarfile.TarInfo) -> tuple[str, str] | None:
-    """(key, extension), or None for what is no part of a sample: folders, links, hidden files."""
+# ---------------------------------------------------------------------------------------------------------------------
+# One shard
+
+
+def _split_name(member: tarfile.TarInfo) -> tuple[str, str]:
+    """The key and the extension. Both are empty for what is no part of a sample: folders, links and hidden files."""
     folder, _, name = member.name.rpartition("/")
     stem, _, extension = name.partition(".")
-    return (f"{folder}/{stem}".lstrip("/"), extension.lower()) if member.isfile() and stem and extension else None
+    if not (member.isfile() and stem and extension):
+        return "", ""
+    key = f"{folder}/{stem}".lstrip("/")
+    return key, extension.lower()
 
 
-class _Bounded(io.BufferedReader):
-    """tarfile reads an extended header whole, however long it claims to be."""
+class _BoundedReader(io.BufferedReader):
+    """Refuses huge reads, because tarfile reads an extended header whole, however long it claims to be."""
 
     def read(self, size: int | None = -1) -> bytes:
         if size is not None and size > MAX_SAMPLE:
@@ -88,125 +124,172 @@ class _Bounded(io.BufferedReader):
         return super().read(size)
 
 
-def _scan(file: IO[bytes]) -> list[list[int]]:
+def _scan(file: IO[bytes]) -> list[tuple[int, int]]:
     """The byte range of each sample. Only headers are read."""
-    ranges: list[list[int]] = []
-    key, extensions = "", {""}
+    starts: list[int] = []
+    ends: list[int] = []
+    sample_key = ""
+    sample_extensions: set[str] = set()
+    is_whole = False
     with suppress(tarfile.TarError, ValueError):
-        reader = _Bounded(file)  # type: ignore[arg-type]
+        reader = _BoundedReader(cast(io.RawIOBase, file))
         tar = tarfile.open(fileobj=reader, mode="r:")  # noqa: SIM115 (the caller closes the file)
         for member in tar:
-            name = _split_name(member)
-            if name is None:
+            key, extension = _split_name(member)
+            if not key:
                 continue
-            if name[0] != key or name[1] in extensions:
-                key, extensions = name[0], set()
-                ranges.append([member.offset, BROKEN])
-            extensions.add(name[1])
-            ranges[-1][1] = member.offset_data + -(-member.size // 512) * 512
+            padding = -member.size % tarfile.BLOCKSIZE
+            end = member.offset_data + member.size + padding
+            if key == sample_key and extension not in sample_extensions:
+                sample_extensions.add(extension)
+                ends[-1] = end
+            else:
+                sample_key = key
+                sample_extensions = {extension}
+                starts.append(member.offset)
+                ends.append(end)
+        # tarfile also stops, silently, at a bad header. A whole file ends with a block of zeros.
         reader.seek(tar.offset)
-        if reader.read(512) == bytes(512):  # the end marker: tarfile also stops, silently, at a bad header
-            return ranges
-    return [*ranges[:-1], [ranges[-1][0] if ranges else 0, BROKEN]]  # the last sample may lack members
+        is_whole = reader.read(tarfile.BLOCKSIZE) == bytes(tarfile.BLOCKSIZE)
+
+    if not is_whole:
+        if not starts:
+            return [(0, BROKEN)]
+        ends[-1] = BROKEN  # the last sample may lack members
+    return list(zip(starts, ends))
 
 
 class Shard(NamedTuple):
     url: str
     size: int
-    cached: str  # the path in the cache, less its suffix: .index, and .tar if the shard is gzipped
+    cached: str  # the path of its files in the cache, less their suffix; empty if only a manifest has named the shard
 
     @classmethod
     def find(cls, url: str, folder: str = "index-1") -> Shard:
-        info, path = files.info(url), files.locate(url)[1] if files.is_local(url) else url
+        """The name in the cache depends on the file's size and date, so a rewritten shard is indexed again."""
+        info = files.info(url)
         if not info:
             raise UserError(f"{url} does not exist")
+        path = files.locate(url).path if files.is_local(url) else url
         version = [info.get(field) for field in ("size", "mtime", "ETag", "LastModified", "created")]
         name = hashlib.sha256(repr([path, version]).encode()).hexdigest()[:32]
         return cls(url, info["size"], f"{files.cache_dir()}/{folder}/{name[:2]}/{name}")
 
+    @property
+    def index_path(self) -> str:
+        return self.cached + ".index"
+
+    @property
+    def copy_path(self) -> str:
+        """Where the cache keeps a plain copy of a shard that cannot be read at random, such as a gzipped one."""
+        return self.cached + ".tar"
+
     def build_index(self) -> None:
-        if os.path.exists(self.cached + ".index"):  # another rank was faster
+        if os.path.exists(self.index_path):  # another rank was faster
             return
         with files.open_binary(self.url) as file:
-            if file.read(2) == b"\x1f\x8b":
+            if file.read(len(GZIP_MAGIC)) == GZIP_MAGIC:
                 file.seek(0)
-                packed = gzip.GzipFile(fileobj=file, mode="rb")
-                with files.create(self.cached + ".tar") as out, suppress(EOFError, zlib.error, gzip.BadGzipFile):
-                    for chunk in iter(lambda: packed.read1(1 << 20), b""):  # of a damaged file, keep the start
-                        out.write(chunk)
+                _unpack(file, self.copy_path)
         with files.open_binary(self.source()) as file:
             ranges = _scan(file)
-        files.write_bytes(self.cached + ".index", b"".join(RANGE.pack(*r) for r in ranges))
+        entries = [RANGE.pack(start, end) for start, end in ranges]
+        files.write_bytes(self.index_path, b"".join(entries))
 
     def samples(self) -> int:
-        return os.path.getsize(self.cached + ".index") // RANGE.size
+        return os.path.getsize(self.index_path) // RANGE.size
 
     def source(self) -> str:
-        return self.cached + ".tar" if os.path.exists(self.cached + ".tar") else self.url
+        """The file that the index's ranges lie in."""
+        return self.copy_path if os.path.exists(self.copy_path) else self.url
 
     def byte_range(self, index: int) -> tuple[int, int]:
-        with open(self.cached + ".index", "rb", buffering=0) as file:
+        with open(self.index_path, "rb", buffering=0) as file:
             file.seek(index * RANGE.size)
             return RANGE.unpack(file.read(RANGE.size))
 
 
+def _unpack(gzipped: IO[bytes], path: str) -> None:
+    """Of a damaged file, the part before the damage is kept."""
+    unpacked = gzip.GzipFile(fileobj=gzipped, mode="rb")
+    with files.create(path) as copy, suppress(EOFError, zlib.error, gzip.BadGzipFile):
+        while chunk := unpacked.read1(1 << 20):
+            copy.write(chunk)
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# A set of shards
+
+
 class Shards:
     """Random access to the samples of a set of shards. Memory grows with the number of shards, not of samples."""
+
+    shards: list[Shard]
+    counts: list[int]  # samples in each shard
 
     def __init__(self, pattern: str, progress: bool = True) -> None:
         if pattern.endswith(MANIFEST):
             self._read_manifest(pattern)
             return
         self.index(list_shards(pattern), progress)
-        if not any(count and self.shard(n).byte_range(0)[1] != BROKEN for n, count in enumerate(self.counts)):
+        if not any(_has_a_whole_sample(shard) for shard in self.shards):
             raise UserError(f"no samples in {pattern}; expected tar files with members such as 0001.jpg and 0001.txt")
 
     def find(self, url: str) -> Shard:
         return Shard.find(url)
 
     def index(self, urls: list[str], progress: bool) -> None:
-        from tqdm import tqdm
-
+        """Look at every shard, and index those that the cache does not know. Remote ones are done 16 at a time."""
         with ThreadPoolExecutor(16) as pool:
-            spread = map if files.is_local(urls[0]) else pool.map
-            self.shards: list[Shard] = list(spread(self.find, urls))
-            new = [shard for shard in self.shards if not os.path.exists(shard.cached + ".index")]
+            map_over = map if files.is_local(urls[0]) else pool.map
+            self.shards = list(map_over(self.find, urls))
+            new = [shard for shard in self.shards if not os.path.exists(shard.index_path)]
             random.Random().shuffle(new)  # ranks that share a cache then share the work
-            work = spread(lambda shard: shard.build_index(), new)
-            pause = 0.5 if sys.stderr.isatty() else 30  # seconds between two reports
-            list(tqdm(work, "indexing shards", len(new), False, mininterval=pause, delay=pause, disable=not progress))
+            work = map_over(lambda shard: shard.build_index(), new)
+            _wait_for_indexing(work, len(new), progress)
         self.counts = [shard.samples() for shard in self.shards]
 
     def _read_manifest(self, url: str) -> None:
         """Touches no shard. Each is looked at, and indexed, when it is first read."""
-        self.shards, self.counts, folder = [], [], url.rpartition("/")[0] or "."
+        folder, _, _ = url.rpartition("/")
+        self.shards = []
+        self.counts = []
         for where, row in text.read_records(url):
-            name, size, count = (row.get(field) for field in ("url", "size", "count"))
+            name = row.get("url")
+            size = row.get("size")
+            count = row.get("count")
             if not (isinstance(name, str) and isinstance(size, int) and isinstance(count, int) and count >= 0):
                 raise UserError(f'{where}: expected "url", "size" and "count"')
-            self.shards.append(Shard(name if name.startswith("/") or "://" in name else f"{folder}/{name}", size, ""))
+            is_absolute = name.startswith("/") or "://" in name
+            shard_url = name if is_absolute else f"{folder or '.'}/{name}"
+            self.shards.append(Shard(shard_url, size, cached=""))
             self.counts.append(count)
         if not any(self.counts):
             raise UserError(f"no samples in {url}")
 
     def write_manifest(self, url: str) -> None:
-        """Shards in or below its folder are named from there, so that the folder may move."""
-        folder, *paths = (os.path.abspath(u) if files.is_local(u) else u for u in [url, *(s.url for s in self.shards)])
-        prefix = folder.rpartition("/")[0] + "/"
+        """Shards in or below the manifest's folder get relative names, so that the folder may move."""
+        folder, _, _ = _absolute(url).rpartition("/")
+        prefix = folder + "/"
         with files.create(url) as file:
-            for path, shard, count in zip(paths, self.shards, self.counts):
-                name = path[len(prefix) :] if path.startswith(prefix) else path
-                file.write(json.dumps({"url": name, "size": shard.size, "count": count}).encode() + b"\n")
+            for shard, count in zip(self.shards, self.counts):
+                name = _absolute(shard.url)
+                if name.startswith(prefix):
+                    name = name[len(prefix) :]
+                row = {"url": name, "size": shard.size, "count": count}
+                file.write(json.dumps(row).encode() + b"\n")
 
     def shard(self, number: int) -> Shard:
+        """An indexed shard. One that a manifest named is checked and indexed now."""
         stated = self.shards[number]
-        if not stated.cached:
-            found = self.find(stated.url)
-            found.build_index()
-            if (found.size, found.samples()) != (stated.size, self.counts[number]):
-                raise UserError(f"{stated.url} is not what the manifest says; write the manifest again")
-            self.shards[number] = found
-        return self.shards[number]
+        if stated.cached:
+            return stated
+        found = self.find(stated.url)
+        found.build_index()
+        if found.size != stated.size or found.samples() != self.counts[number]:
+            raise UserError(f"{stated.url} is not what the manifest says; write the manifest again")
+        self.shards[number] = found
+        return found
 
     def fingerprint(self) -> str:
         """Equal for the same shards in another folder, so that data may move between two starts of a run."""
@@ -215,45 +298,90 @@ class Shards:
         return f"{sum(self.counts)} samples in {len(listing)} shards ({digest})"
 
     def ranges(self, places: Iterable[tuple[int, int]]) -> list[files.Range]:
-        """The remote reads that these (shard, sample) will need."""
+        """The remote reads that some samples will need. A place is a shard's number and a sample's index in it."""
         if files.is_local(self.shards[0].url):
             return []
-        found = [(self.shard(number).source(), *self.shard(number).byte_range(index)) for number, index in places]
-        return [(url, start, end) for url, start, end in found if 0 < end - start <= MAX_SAMPLE]
+        ranges: list[files.Range] = []
+        for number, index in places:
+            shard = self.shard(number)
+            start, end = shard.byte_range(index)
+            if 0 < end - start <= MAX_SAMPLE:
+                ranges.append((shard.source(), start, end))
+        return ranges
 
-    def read(self, shard_number: int, index: int) -> tuple[str, dict[str, bytes]]:
-        """(the sample's name for messages, its members by lower-case extension)."""
+    def read(self, shard_number: int, index: int) -> tuple[str, Members]:
+        """A sample's name for messages, and its members by lower-case extension."""
         shard = self.shard(shard_number)
         start, end = shard.byte_range(index)
         if end == BROKEN:
             raise Rejected("truncated_shard", f"{shard.url} is cut short or damaged after byte {start}")
         if end - start > MAX_SAMPLE:
             raise Rejected("too_large", f"{shard.url}, sample {index} has over {MAX_SAMPLE >> 20} MiB")
-        key, members = "", {}
+        content = files.read_bytes(shard.source(), start, end)
         try:
-            with tarfile.open(fileobj=io.BytesIO(files.read_bytes(shard.source(), start, end)), mode="r:") as tar:
-                for member in tar:
-                    name = _split_name(member)
-                    if member.size > MAX_SAMPLE:  # a sparse member is larger than its bytes
-                        raise Rejected("too_large", f"{shard.url}, {member.name} has over {MAX_SAMPLE >> 20} MiB")
-                    if name:
-                        key, members[name[1]] = name[0], tar.extractfile(member).read()  # type: ignore[union-attr]
+            key, members = _read_sample(content, shard.url)
         except tarfile.TarError:
             raise UserError(f"{shard.url} changed after it was indexed; start the run again") from None
         return f"{shard.url}, key {key}", members
 
 
-def write_shards(samples: Iterable[dict[str, bytes]], folder: str, per_shard: int) -> int:
-    """Write samples ({extension: content}) to folder/00000.tar and on; returns their number."""
-    numbered: Iterator[tuple[int, dict[str, bytes]]] = enumerate(samples)
+def _has_a_whole_sample(shard: Shard) -> bool:
+    if not shard.samples():
+        return False
+    _, end = shard.byte_range(0)
+    return end != BROKEN
+
+
+def _wait_for_indexing(work: Iterator[None], total: int, progress: bool) -> None:
+    """Indexing can take hours, so unlike console.track this also reports to a log file."""
+    from tqdm import tqdm
+
+    pause = 0.5 if sys.stderr.isatty() else 30  # seconds between two reports
+    for _ in tqdm(work, "indexing shards", total, leave=False, mininterval=pause, delay=pause, disable=not progress):
+        pass
+
+
+def _absolute(url: str) -> str:
+    return os.path.abspath(url) if files.is_local(url) else url
+
+
+def _read_sample(content: bytes, url: str) -> tuple[str, Members]:
+    """The key and the members, from one sample's range of a tar file."""
+    sample_key = ""
+    members = {}
+    with tarfile.open(fileobj=io.BytesIO(content), mode="r:") as tar:
+        for member in tar:
+            if member.size > MAX_SAMPLE:  # a sparse member is larger than its bytes
+                raise Rejected("too_large", f"{url}, {member.name} has over {MAX_SAMPLE >> 20} MiB")
+            key, extension = _split_name(member)
+            if key:
+                file = tar.extractfile(member)
+                assert file is not None  # only regular files have a key
+                members[extension] = file.read()
+                sample_key = key
+    return sample_key, members
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# Writing
+
+
+def write_shards(samples: Iterable[Members], folder: str, per_shard: int) -> int:
+    """Write samples to folder/00000.tar, folder/00001.tar and so on. Returns the number of samples."""
+    remaining = iter(samples)
     count = 0
-    for first in numbered:
-        url = files.join(folder, f"{first[0] // per_shard:05d}.tar")
+    for first in remaining:  # a shard is opened only once it has a sample
+        others = itertools.islice(remaining, per_shard - 1)
+        url = files.join(folder, f"{count // per_shard:05d}.tar")
         with files.create(url) as file, tarfile.open(fileobj=file, mode="w") as tar:
-            for key, sample in itertools.chain([first], itertools.islice(numbered, per_shard - 1)):
-                for extension, content in sample.items():
-                    member = tarfile.TarInfo(f"{key:09d}.{extension}")
-                    member.size = len(content)
-                    tar.addfile(member, io.BytesIO(content))
+            for sample in itertools.chain([first], others):
+                _add_sample(tar, f"{count:09d}", sample)
                 count += 1
     return count
+
+
+def _add_sample(tar: tarfile.TarFile, key: str, sample: Members) -> None:
+    for extension, content in sample.items():
+        member = tarfile.TarInfo(f"{key}.{extension}")
+        member.size = len(content)
+        tar.addfile(member, io.BytesIO(content))

@@ -13,7 +13,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from types import SimpleNamespace
-from typing import IO, Any
+from typing import IO, Any, cast
 
 import safetensors.torch
 import torch
@@ -26,59 +26,90 @@ from . import files, pickles
 MODEL_FILES = ("model.safetensors", "pytorch_model.bin")
 HARMLESS = [argparse.Namespace, pathlib.PosixPath]  # what training scripts save beside their weights
 
-
-class _Unpickler(pickles.Restricted):
-    ALLOWED = (
-        r"collections\.OrderedDict|argparse\.Namespace|pathlib\.PosixPath"
-        r"|torch\._utils\._rebuild_(tensor_v2|parameter)|torch\.(Size|b?float\d+|u?int\d+)"
-    )
-
-
-def _unpickle(file: IO[bytes]) -> Any:
-    if hasattr(torch.serialization, "safe_globals"):
-        with torch.serialization.safe_globals(list(HARMLESS)):
-            return torch.load(file, map_location="cpu", weights_only=True)
-    restricted = SimpleNamespace(__name__="pickle", Unpickler=_Unpickler, load=lambda f, **k: _Unpickler(f, **k).load())
-    is_zip = file.read(2) == b"PK"  # an older torch's list cannot be extended, and it is safe for this format only
-    file.seek(0)
-    if not is_zip:
-        raise pickle.UnpicklingError("not in torch.save's zip format")
-    return torch.load(file, map_location="cpu", pickle_module=restricted)
+# ---------------------------------------------------------------------------------------------------------------------
+# Files of weights
 
 
 def read(url: str) -> dict[str, Any]:
     """A safetensors file, or a torch.save of tensors and plain values, told apart by content."""
     with files.open_binary(url) as file:
-        is_safetensors = file.read(9)[8:] == b"{"
+        is_safetensors = file.read(9)[8:] == b"{"  # a JSON header follows the 8 bytes of its length
         file.seek(0)
         try:
             if is_safetensors:
                 return safetensors.torch.load(file.read())
-            content = _unpickle(io.BufferedReader(file))  # type: ignore[type-var]
+            content = _torch_load(io.BufferedReader(cast(io.RawIOBase, file)))
         except Exception as error:  # a damaged pickle raises nearly anything
-            unsafe = "unsupported global" in str(error).lower()
-            reason = "it holds Python objects, which are never unpickled" if unsafe else "it is damaged, or not weights"
+            if "unsupported global" in str(error).lower():
+                reason = "it holds Python objects, which are never unpickled"
+            else:
+                reason = "it is damaged, or not weights"
             raise UserError(f"cannot load {url}: {reason}. Give a .safetensors file or a saved state dict") from None
     if not isinstance(content, dict):
         raise UserError(f"{url} holds a {type(content).__name__}, not a state dict")
     return content
 
 
-def state_in(content: dict[str, Any]) -> dict[str, torch.Tensor]:
+def _torch_load(file: IO[bytes]) -> Any:
+    if not hasattr(torch.serialization, "safe_globals"):
+        return _old_torch_load(file)
+    with torch.serialization.safe_globals(list(HARMLESS)):
+        return torch.load(file, map_location="cpu", weights_only=True)
+
+
+class _Unpickler(pickles.Restricted):
+    ALLOWED = (
+        r"collections\.OrderedDict"
+        r"|argparse\.Namespace"
+        r"|pathlib\.PosixPath"
+        r"|torch\._utils\._rebuild_(tensor_v2|parameter)"
+        r"|torch\.(Size|b?float\d+|u?int\d+)"
+    )
+
+
+def _old_torch_load(file: IO[bytes]) -> Any:
+    """In torch 2.0, `weights_only` cannot be told about HARMLESS, so our own unpickler takes its place."""
+    is_zip = file.read(2) == b"PK"
+    file.seek(0)
+    if not is_zip:  # an unpickler is enough to make only this format safe
+        raise pickle.UnpicklingError("not in torch.save's zip format")
+
+    def load(stream: IO[bytes], **options: Any) -> Any:
+        return _Unpickler(stream, **options).load()
+
+    restricted_pickle = SimpleNamespace(__name__="pickle", Unpickler=_Unpickler, load=load)
+    return torch.load(file, map_location="cpu", pickle_module=restricted_pickle)
+
+
+def state_in(content: dict[str, Any]) -> dict[str, Tensor]:
     """The weights in a training script's file, in float32 and without DDP's prefix."""
     state = content["model"] if isinstance(content.get("model"), dict) else content
-    tensors = {re.sub(r"^module\.", "", str(name)): t for name, t in state.items() if isinstance(t, torch.Tensor)}
-    return {name: tensor.float() if tensor.is_floating_point() else tensor for name, tensor in tensors.items()}
+    tensors = {}
+    for key, value in state.items():
+        if isinstance(value, Tensor):
+            name = re.sub(r"^module\.", "", str(key))
+            tensors[name] = value.float() if value.is_floating_point() else value
+    return tensors
+
+
+def write(url: str, state: Any) -> None:
+    """With torch.save, which is what the original projects read."""
+    with files.create(url) as file:
+        torch.save(state, file)
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# Models in a folder or on the hub
 
 
 def model_file(name: str, choices: Sequence[str], offline: bool) -> str:
-    """The first of some files that a model has, given by folder or hub name."""
-    found = next(filter(files.exists, (files.join(name, file) for file in choices)), "")
-    if found:
-        return found
+    """The first of the files `choices` that a model has. `name` is the model's folder or its name on the hub."""
+    url = files.first_existing(files.join(name, file) for file in choices)
+    if url:
+        return url
     if files.exists(name):
         raise UserError(f"{name} holds no {choices[0]}")
-    if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) or name.endswith((".pth", ".pt", ".th", ".bin", ".safetensors")):
+    if not _may_be_on_the_hub(name):
         raise UserError(f"{name} does not exist")
     for file in choices:
         try:
@@ -90,9 +121,11 @@ def model_file(name: str, choices: Sequence[str], offline: bool) -> str:
     raise UserError(f"{name} does not exist here, and cannot be downloaded: {problem}")
 
 
-def write(url: str, state: Any) -> None:
-    with files.create(url) as file:
-        torch.save(state, file)
+def _may_be_on_the_hub(name: str) -> bool:
+    """True for `model` and `owner/model`, unless it ends like a file of weights."""
+    if name.endswith((".pth", ".pt", ".th", ".bin", ".safetensors")):
+        return False
+    return bool(re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name))
 
 
 @contextmanager
@@ -109,8 +142,10 @@ def loading(name: str) -> Iterator[None]:
     except UserError:
         raise
     except Exception as error:  # hub, network, config and remote-code errors share no base class
-        hint = ". If you trust its code, add --trust_remote_code" if "trust_remote_code" in str(error) else ""
-        raise UserError(f"cannot load {name}: {first_line(error)}{hint}") from None
+        message = f"cannot load {name}: {first_line(error)}"
+        if "trust_remote_code" in str(error):
+            message += ". If you trust its code, add --trust_remote_code"
+        raise UserError(message) from None
 
 
 def pretrained(auto_class: Any, name: str, **options: Any) -> Any:
@@ -125,30 +160,40 @@ def pretrained(auto_class: Any, name: str, **options: Any) -> Any:
 
 
 def preprocessing(name: str, local_files_only: bool) -> dict[str, Any]:
-    """A transformers vision model's image size, mean and standard deviation, as far as it states them."""
+    """A transformers vision model's image "size", "mean" and "std", as far as it states them."""
     from transformers.utils import cached_file
 
     with loading(name):
-        options = {"local_files_only": local_files_only, "_raise_exceptions_for_missing_entries": False}
-        path = cached_file(name, "preprocessor_config.json", _raise_exceptions_for_connection_errors=False, **options)
+        path = cached_file(
+            name,
+            "preprocessor_config.json",
+            local_files_only=local_files_only,
+            _raise_exceptions_for_missing_entries=False,
+            _raise_exceptions_for_connection_errors=False,
+        )
     config = json.loads(files.read_bytes(path)) if path else {}
-    size = config.get("crop_size") if config.get("do_center_crop", True) else None
-    size = size or config.get("size")
-    stated = {
-        "size": size.get("height") or size.get("shortest_edge") if isinstance(size, dict) else size,
-        "mean": config.get("image_mean"),
-        "std": config.get("image_std"),
-    }
+    crop_size = config.get("crop_size") if config.get("do_center_crop", True) else None
+    size = crop_size or config.get("size")
+    if isinstance(size, dict):
+        size = size.get("height") or size.get("shortest_edge")
+    stated = {"size": size, "mean": config.get("image_mean"), "std": config.get("image_std")}
     return {key: value for key, value in stated.items() if value}
 
 
+# ---------------------------------------------------------------------------------------------------------------------
+# Weights and our own models
+
+
 def fingerprint(weights: Iterable[Tensor]) -> str:
-    """A short hash of frozen weights, which checkpoints leave out. Reads a sample of each tensor; ignores names."""
+    """A short hash of frozen weights, which checkpoints leave out. It ignores their names and their order."""
     digests = []
-    for p in weights:
-        sample = p.detach().flatten()[:: max(1, p.numel() // 256)].float().cpu().numpy()
-        digests.append(hashlib.sha256(sample.tobytes()).digest())
-    return "weights " + hashlib.sha256(b"".join(sorted(digests))).hexdigest()[:12]
+    for tensor in weights:
+        stride = max(1, tensor.numel() // 256)  # a few hundred values are enough to tell two models apart
+        sample = tensor.detach().flatten()[::stride]
+        content = sample.float().cpu().numpy().tobytes()
+        digests.append(hashlib.sha256(content).digest())
+    digest = hashlib.sha256(b"".join(sorted(digests))).hexdigest()
+    return f"weights {digest[:12]}"
 
 
 def load_weights(
@@ -159,24 +204,33 @@ def load_weights(
     Missing (of `required`), unknown and mis-shaped tensors are an error, or with `partial` are listed and left out.
     """
     own = model.state_dict()
-    misshaped = {name for name in weights if name in own and weights[name].shape != own[name].shape}
-    problems = {
-        "missing": sorted(set(required) - set(weights)),
-        "unexpected": sorted(set(weights) - set(own)),
-        "mis-shaped": [f"{n} is {list(weights[n].shape)}, not {list(own[n].shape)}" for n in sorted(misshaped)],
-    }
-    report = "; ".join(f"{kind}: {some(names, 999 if partial else 3)}" for kind, names in problems.items() if names)
+    report = _misfits(own, weights, required, names_shown=999 if partial else 3)
     if report and not partial:
         raise UserError(
             f"{source} does not fit the model ({report}). Match its flags, or with --init add --init_partial"
         )
     if report:
         say(f"not loaded from {source} ({report})")
-    fitting = {name: tensor for name, tensor in weights.items() if name in own and name not in misshaped}
+
+    fitting = {name: tensor for name, tensor in weights.items() if name in own and tensor.shape == own[name].shape}
     frozen = [name for name, p in model.named_parameters() if not p.requires_grad and name in fitting]
     changed = {name for name in frozen if not torch.equal(own[name], fitting[name].to(own[name].dtype))}
     model.load_state_dict(fitting, strict=False)
     return changed
+
+
+def _misfits(own: Mapping[str, Tensor], given: Mapping[str, Tensor], required: Iterable[str], names_shown: int) -> str:
+    """As in `missing: a, b; unexpected: c`. It is empty if the given weights fit the model's own."""
+    misshaped = []
+    for name in sorted(set(given) & set(own)):
+        if given[name].shape != own[name].shape:
+            misshaped.append(f"{name} is {list(given[name].shape)}, not {list(own[name].shape)}")
+    problems = {
+        "missing": sorted(set(required) - set(given)),
+        "unexpected": sorted(set(given) - set(own)),
+        "mis-shaped": misshaped,
+    }
+    return "; ".join(f"{kind}: {some(names, names_shown)}" for kind, names in problems.items() if names)
 
 
 def require_place(names: Iterable[str], layout: str) -> None:

@@ -13,60 +13,89 @@ import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, redirect_stdout, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO, cast
 
 from ..errors import first_line
 from ..formats import files, text
 
-PACKAGES = "nanorecipes torch torchvision transformers open_clip_torch timm numpy pillow safetensors".split()
+PACKAGES = [  # config.json states their versions
+    "nanorecipes",
+    "torch",
+    "torchvision",
+    "transformers",
+    "open_clip_torch",
+    "timm",
+    "numpy",
+    "pillow",
+    "safetensors",
+]
+
+# ---------------------------------------------------------------------------------------------------------------------
+# config.json and eval.json
 
 
 def write_config(out_dir: str, config: Mapping[str, Any]) -> None:
-    versions, commit = {"python": sys.version.split()[0]}, None
-    for package in PACKAGES:
-        with suppress(importlib.metadata.PackageNotFoundError):
-            versions[package] = importlib.metadata.version(package)
-    root = Path(__file__).parents[2]
-    if (root / ".git").exists() and shutil.which("git"):
-        command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
-        commit = subprocess.run(command, cwd=root, capture_output=True, text=True, check=False).stdout.strip() or None
-    origin = {"command": sys.argv, "versions": versions, "git_commit": commit}
+    origin = {"command": sys.argv, "versions": _versions(), "git_commit": _git_commit()}
     text.write_json(files.join(out_dir, "config.json"), {**config, **origin})
 
 
-def _strict(row: Mapping[str, Any]) -> dict[str, Any]:
+def _versions() -> dict[str, str]:
+    python, _, _ = sys.version.partition(" ")
+    versions = {"python": python}
+    for package in PACKAGES:
+        with suppress(importlib.metadata.PackageNotFoundError):
+            versions[package] = importlib.metadata.version(package)
+    return versions
+
+
+def _git_commit() -> str | None:
+    """The full hash, with "-dirty" after it if files were edited. None outside a clone."""
+    root = Path(__file__).parents[2]
+    if not (root / ".git").exists() or not shutil.which("git"):
+        return None
+    command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+    answer = subprocess.run(command, cwd=root, capture_output=True, text=True, check=False)
+    return answer.stdout.strip() or None
+
+
+def _as_valid_json(row: Mapping[str, Any]) -> dict[str, Any]:
     """JSON has no NaN or infinity: they are written as null."""
-    return {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in row.items()}
+    valid = dict(row)
+    for key, value in row.items():
+        if isinstance(value, float) and not math.isfinite(value):
+            valid[key] = None
+    return valid
 
 
 def write_evaluation(out_dir: str, scores: Mapping[str, Any]) -> None:
-    text.write_json(files.join(out_dir, "eval.json"), _strict(scores))
+    text.write_json(files.join(out_dir, "eval.json"), _as_valid_json(scores))
 
 
 def lift(stage: str, out_dir: str) -> None:
-    """Make the results of a run's last stage those of the run."""
+    """Copy the results of a run's last stage from that stage's folder to the run's."""
     for name in ("config.json", "eval.json", "DONE"):
-        if files.exists(files.join(stage, name)):
-            files.write_bytes(files.join(out_dir, name), files.read_bytes(files.join(stage, name)))
+        source = files.join(stage, name)
+        if files.exists(source):
+            files.write_bytes(files.join(out_dir, name), files.read_bytes(source))
 
 
-def read_rows(url: str) -> Iterator[dict[str, Any]]:
-    with files.open_binary(url) as file:
-        for line in file:
-            with suppress(ValueError):  # the line that a kill cut short
-                yield json.loads(line)
+# ---------------------------------------------------------------------------------------------------------------------
+# What is printed
 
 
 class _Tee:
-    def __init__(self, *streams: Any) -> None:
-        self.streams = streams
+    """A stream that also writes to a copy."""
+
+    def __init__(self, stream: TextIO, copy: TextIO) -> None:
+        self.stream = stream
+        self.copy = copy
 
     def write(self, message: str) -> None:
-        for stream in self.streams:
-            stream.write(message)
+        self.stream.write(message)
+        self.copy.write(message)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self.streams[0], name)
+        return getattr(self.stream, name)
 
 
 @contextmanager
@@ -76,28 +105,42 @@ def copy_output(url: str) -> Iterator[None]:
         yield
         return
     with tempfile.TemporaryDirectory() as scratch:
-        path = Path(files.locate(url)[1] if files.is_local(url) else f"{scratch}/log")
-        files.write_bytes(str(path), b"")
-        with open(path, "a", 1, "utf-8") as file, redirect_stdout(_Tee(sys.stdout, file)):  # type: ignore[type-var]
-            yield
+        path = Path(files.locate(url).path) if files.is_local(url) else Path(scratch, "log")
+        files.write_bytes(str(path), b"")  # makes its folder, or says clearly why it cannot
+        with open(path, "a", buffering=1, encoding="utf-8") as file:
+            tee = cast(TextIO, _Tee(sys.stdout, file))
+            with redirect_stdout(tee):
+                yield
         if not files.is_local(url):
             files.write_bytes(url, path.read_bytes())
 
 
+# ---------------------------------------------------------------------------------------------------------------------
+# metrics.jsonl
+
+
+def read_rows(url: str) -> Iterator[dict[str, Any]]:
+    with files.open_binary(url) as file:
+        for line in file:
+            with suppress(ValueError):  # the line that a kill cut short
+                yield json.loads(line)
+
+
 class Records:
-    """The rows of a run that starts or resumes after `step`. Later rows are dropped, since those steps run again."""
+    """The rows of a run that starts or resumes after `step`. Later rows are dropped, since those steps run again.
+
+    A remote object cannot be appended to, so a remote run writes to a local scratch folder, which `flush` uploads.
+    """
 
     def __init__(self, config: dict[str, Any], step: int, warn: Callable[[str], None]) -> None:
-        self.out_dir, self.warn = config["out_dir"], warn
+        self.out_dir = config["out_dir"]
+        self.warn = warn
         self.scratch = None if files.is_local(self.out_dir) else tempfile.TemporaryDirectory()
-        self.folder = Path(self.scratch.name if self.scratch else files.locate(self.out_dir)[1])
-        self.path = self.folder / "metrics.jsonl"  # for a remote run a local copy, as objects cannot be appended to
-        stored = files.join(self.out_dir, "metrics.jsonl")
-        with files.create(str(self.path)) as kept:
-            for row in read_rows(stored) if files.exists(stored) else []:
-                if row["step"] <= step:
-                    kept.write(json.dumps(row).encode() + b"\n")
-        self.sinks: dict[str, Any] = {}
+        self.folder = Path(self.scratch.name if self.scratch else files.locate(self.out_dir).path)
+        self.path = self.folder / "metrics.jsonl"
+        self._keep_rows_up_to(step)
+
+        self.sinks: dict[str, Any] = {}  # the loggers that are on: "wandb" and "tensorboard"
         if config["wandb"]:
             with self._optional("wandb"):
                 self.sinks["wandb"] = self._start_wandb(config)
@@ -107,18 +150,28 @@ class Records:
 
                 self.sinks["tensorboard"] = SummaryWriter(str(self.folder / "tensorboard"), purge_step=step + 1)
 
+    def _keep_rows_up_to(self, step: int) -> None:
+        stored = files.join(self.out_dir, "metrics.jsonl")
+        with files.create(str(self.path)) as kept:
+            if not files.exists(stored):
+                return
+            for row in read_rows(stored):
+                if row["step"] <= step:
+                    kept.write(json.dumps(row).encode() + b"\n")
+
     @contextmanager
     def _optional(self, name: str) -> Iterator[None]:
+        """Around what must never end a run. A failure is reported, and the logger of this name is turned off."""
         try:
             yield
-        except Exception as error:  # a logger that fails never ends a run
+        except Exception as error:
             self.sinks.pop(name, None)
             self.warn(f"warning: going on without {name}: {first_line(error)}")
 
     def _start_wandb(self, config: dict[str, Any]) -> Any:
         import wandb
 
-        id_file = files.join(self.out_dir, "wandb_id")
+        id_file = files.join(self.out_dir, "wandb_id")  # so that every start of a run logs to the same wandb run
         if not files.exists(id_file):
             files.write_bytes(id_file, os.urandom(6).hex().encode())
         run = wandb.init(
@@ -136,7 +189,7 @@ class Records:
     def add(self, row: Mapping[str, Any], extra: Mapping[str, Any]) -> None:
         """`extra` goes only to wandb and TensorBoard."""
         with files.writing(str(self.path)), open(self.path, "a") as file:
-            file.write(json.dumps(_strict(row)) + "\n")
+            file.write(json.dumps(_as_valid_json(row)) + "\n")
         if "wandb" in self.sinks:
             with self._optional("wandb"):
                 self.sinks["wandb"].log({**row, **extra})
@@ -146,29 +199,48 @@ class Records:
                     self.sinks["tensorboard"].add_scalar(key, value, row["step"])
 
     def flush(self, draw: bool) -> None:
+        """Bring the run's folder up to date. With `draw`, that includes curves.png."""
         if "tensorboard" in self.sinks:
             with self._optional("tensorboard"):
                 self.sinks["tensorboard"].flush()
-        for path in [self.path, *self.folder.glob("tensorboard/*")] if self.scratch else []:
-            files.write_bytes(files.join(self.out_dir, str(path.relative_to(self.folder))), path.read_bytes())
+        if self.scratch:
+            for path in [self.path, *self.folder.glob("tensorboard/*")]:
+                name = str(path.relative_to(self.folder))
+                files.write_bytes(files.join(self.out_dir, name), path.read_bytes())
         if draw and self.path.stat().st_size:
             with self._optional("curves.png"), suppress(ImportError):  # matplotlib is an extra
                 from .pictures import curves
 
-                files.write_bytes(files.join(self.out_dir, "curves.png"), curves(read_rows(str(self.path))))
+                png = curves(read_rows(str(self.path)))
+                files.write_bytes(files.join(self.out_dir, "curves.png"), png)
 
     def upload(self, folder: str) -> None:
         """Send a checkpoint to wandb as an artifact."""
-        if "wandb" in self.sinks:
-            with self._optional("the upload to wandb"), tempfile.TemporaryDirectory() as copy:
-                for name in [] if files.is_local(folder) else files.names_in(folder):
-                    Path(copy, name).write_bytes(files.read_bytes(files.join(folder, name)))
-                local = files.locate(folder)[1] if files.is_local(folder) else copy
-                self.sinks["wandb"].log_artifact(local, name=f"checkpoint-{self.sinks['wandb'].id}", type="model")
+        if "wandb" not in self.sinks:
+            return
+        run = self.sinks["wandb"]
+        with self._optional("the upload to wandb"), _as_local_folder(folder) as local:
+            run.log_artifact(local, name=f"checkpoint-{run.id}", type="model")
 
     def close(self) -> None:
-        for name, sink in list(self.sinks.items()):
-            with self._optional(name):
-                sink.finish() if name == "wandb" else sink.close()
+        if "wandb" in self.sinks:
+            with self._optional("wandb"):
+                self.sinks["wandb"].finish()
+        if "tensorboard" in self.sinks:
+            with self._optional("tensorboard"):
+                self.sinks["tensorboard"].close()
         if self.scratch:
             self.scratch.cleanup()
+
+
+@contextmanager
+def _as_local_folder(folder: str) -> Iterator[str]:
+    """The folder's own path or, if it is remote, that of a passing copy."""
+    if files.is_local(folder):
+        yield files.locate(folder).path
+        return
+    with tempfile.TemporaryDirectory() as copy:
+        for name in files.names_in(folder):
+            content = files.read_bytes(files.join(folder, name))
+            Path(copy, name).write_bytes(content)
+        yield copy

@@ -9,12 +9,22 @@ def test_every_pass_is_a_new_permutation_whatever_the_order_of_asking():
     rng = np.random.RandomState(0)
     for seed in range(20):
         counts = [*rng.randint(0, 9, rng.randint(1, 12)), 15]
-        order, total = Order(counts, seed, window=3), sum(counts)
-        passes = [[order.locate(epoch * total + i) for i in range(total)] for epoch in (0, 1, 2**40)]
-        everything = [(shard, i) for shard, count in enumerate(counts) for i in range(count)]
-        assert all(sorted(one) == everything for one in passes) and passes[0] != passes[1]
+        order = Order(counts, seed, window=3)
+        total = sum(counts)
+        everything = []
+        for shard, count in enumerate(counts):
+            everything += [(shard, index) for index in range(count)]
+
+        passes = []
+        for epoch in (0, 1, 2**40):
+            passes.append([order.locate(epoch * total + offset) for offset in range(total)])
+        assert all(sorted(one) == everything for one in passes)
+        assert passes[0] != passes[1]
+
         fresh = Order(counts, seed, window=3)
-        assert all(fresh.locate(p) == passes[p // total][p % total] for p in rng.permutation(2 * total).tolist())
+        for position in rng.permutation(2 * total).tolist():
+            epoch, offset = divmod(position, total)
+            assert fresh.locate(position) == passes[epoch][offset]
 
 
 def test_the_order_of_stored_runs_does_not_change():
@@ -34,11 +44,16 @@ def test_a_replacement_moves_no_other_position():
             raise Rejected("bad_image", f"{shard}/{index}")
         return shard, index, rng.rand()
 
-    order, tally = Order([2, 20, 20], 3, window=1), Tally()
+    order = Order([2, 20, 20], 3, window=1)
+    tally = Tally()
     drawn = [draw(order, position, load, tally) for position in range(42)]
-    assert drawn == [draw(order, position, load, Tally()) for position in reversed(range(42))][::-1]
-    assert sum(sample[:2] != order.locate(position) for position, sample in enumerate(drawn)) == 2 + 6
-    assert tally.counts["samples"] == 42 and tally.counts["skipped_bad_image"] >= 8 and len(tally.notes) == 5
+    backwards = [draw(order, position, load, Tally()) for position in reversed(range(42))]
+    assert drawn == backwards[::-1]
+    replaced = [place for place, (shard, index, _) in enumerate(drawn) if (shard, index) != order.locate(place)]
+    assert len(replaced) == 2 + 6
+    assert tally.counts["samples"] == 42
+    assert tally.counts["skipped_bad_image"] >= 8
+    assert len(tally.notes) == 5
 
 
 def test_a_source_where_nothing_passes_ends_with_the_reasons():

@@ -22,7 +22,8 @@ def test_images_as_scraped():
                 images.read(str(folder / "files" / name))
             continue
         image = images.read(str(folder / "files" / name))
-        pixels, (width, height) = np.asarray(image), image.size
+        pixels = np.asarray(image)
+        width, height = image.size
         corner = pixels[: max(1, height // 2), : max(1, width // 2)]
         assert [width, height] == case["size"], name
         assert pixels.mean((0, 1)) == pytest.approx(case["mean_rgb"], abs=expected["tolerance"]), name
@@ -31,15 +32,18 @@ def test_images_as_scraped():
 
 
 def test_transparency_and_sixteen_bits():
-    assert images.decode(images.encode(Image.new("LA", (1, 1), (0, 0)))).getpixel((0, 0)) == (255, 255, 255)
-    assert images.decode(images.encode(Image.new("I;16", (1, 1), 257 * 100))).getpixel((0, 0)) == (100, 100, 100)
+    def only_pixel(image):
+        return images.decode(images.encode(image)).getpixel((0, 0))
+
+    assert only_pixel(Image.new("LA", (1, 1), (0, 0))) == (255, 255, 255)
+    assert only_pixel(Image.new("I;16", (1, 1), 257 * 100)) == (100, 100, 100)
 
 
 @pytest.mark.parametrize("side", [9000, 90000])
 def test_too_many_pixels_are_refused_from_the_header(side):
     png = bytearray(images.encode(Image.new("RGB", (1, 1))))
-    png[16:24] = struct.pack(">II", side, side)
-    png[29:33] = struct.pack(">I", zlib.crc32(png[12:29]))
+    png[16:24] = struct.pack(">II", side, side)  # width and height in the header
+    png[29:33] = struct.pack(">I", zlib.crc32(png[12:29]))  # the header's checksum
     with pytest.raises(Rejected, match="too_large"):
         images.decode(bytes(png))
 
@@ -55,6 +59,8 @@ def test_geometry_equals_open_clips():
     transform = pytest.importorskip("open_clip").image_transform(48, is_train=False, mean=(0, 0, 0), std=(1, 1, 1))
     rng = np.random.RandomState(0)
     for _ in range(40):
-        image = Image.fromarray(rng.randint(0, 256, (*rng.randint(20, 200, 2), 3), np.uint8))
-        difference = np.abs(images.centre_square(image, 48) - (transform(image).numpy() * 255).round())
+        height, width = rng.randint(20, 200, 2)
+        image = Image.fromarray(rng.randint(0, 256, (height, width, 3), np.uint8))
+        theirs = (transform(image).numpy() * 255).round()
+        difference = np.abs(images.centre_square(image, 48) - theirs)
         assert difference.max() == 0

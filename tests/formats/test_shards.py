@@ -16,18 +16,22 @@ from data.formats.shards import Shards, expand_braces, write_shards
 
 def random_samples(seed, count):
     rng = np.random.RandomState(seed)
-    return [
-        {name: rng.bytes(rng.randint(0, 1500)) for name in ("jpg", "a.json")[: rng.randint(1, 3)]} for _ in range(count)
-    ]
+    samples = []
+    for _ in range(count):
+        extensions = ("jpg", "a.json")[: rng.randint(1, 3)]
+        samples.append({extension: rng.bytes(rng.randint(0, 1500)) for extension in extensions})
+    return samples
 
 
 def contents(pattern):
     """Every sample, or the reason why it cannot be read."""
-    source, found = Shards(str(pattern)), []
+    source = Shards(str(pattern))
+    found = []
     for shard, count in enumerate(source.counts):
         for index in range(count):
             try:
-                found.append(source.read(shard, index)[1])
+                _, members = source.read(shard, index)
+                found.append(members)
             except Rejected as rejected:
                 found.append(rejected.reason)
     return found
@@ -44,7 +48,8 @@ def test_braces():
     "form", ["{}", "{}/", "{}/*.tar", "{}/*", "{}/{{00000..00002}}.tar", "file://{}", "{0}/00000.tar::{0}/0000[12].tar"]
 )
 def test_ways_to_name_shards(tmp_path, form):
-    folder, samples = tmp_path / "mes données", random_samples(0, 11)
+    folder = tmp_path / "mes données"
+    samples = random_samples(0, 11)
     assert write_shards(samples, str(folder), 4) == 11
     (folder / "00000_stats.json").write_text("{}")
     assert contents(form.format(folder)) == samples
@@ -83,7 +88,9 @@ def test_a_shard_cut_anywhere_gives_whole_samples_and_one_report(tmp_path, pack)
     samples = random_samples(2, 30)
     write_shards(samples, str(tmp_path), 99)
     whole = pack((tmp_path / "00000.tar").read_bytes())
-    for size in [*np.random.RandomState(0).randint(8000, len(whole) - 11000, 10), *range(10240, 14000, 512)]:
+    anywhere = np.random.RandomState(0).randint(8000, len(whole) - 11000, 10)
+    between_blocks = range(10240, 14000, 512)
+    for size in [*anywhere, *between_blocks]:
         (tmp_path / f"{size}.tar").write_bytes(whole[:size])
         *good, last = contents(tmp_path / f"{size}.tar")
         assert good == samples[: len(good)] and len(good) > 1 and last == "truncated_shard"
@@ -121,12 +128,15 @@ def test_patterns_that_give_nothing(tmp_path, pattern, message):
 
 def test_read_errors_are_retried_and_never_replace_a_sample(monkeypatch):
     write_shards(random_samples(0, 1), "memory://flaky", 1)
-    source, memory = Shards("memory://flaky"), type(fsspec.filesystem("memory"))
-    read, failures = memory.cat_file, [2]
+    source = Shards("memory://flaky")
+    memory = type(fsspec.filesystem("memory"))
+    read = memory.cat_file
+    failures_left = 2
 
     def flaky(*args, **kwargs):
-        failures[0] -= 1
-        if failures[0] >= 0:
+        nonlocal failures_left
+        if failures_left:
+            failures_left -= 1
             raise ConnectionResetError("reset")
         return read(*args, **kwargs)
 
@@ -134,7 +144,7 @@ def test_read_errors_are_retried_and_never_replace_a_sample(monkeypatch):
     monkeypatch.setattr(files, "RETRY_DELAYS", (0, 0))
     monkeypatch.setenv("NANORECIPES_OUTAGE_SECONDS", "0")
     assert source.read(0, 0)[1] == random_samples(0, 1)[0]
-    failures[0] = 3
+    failures_left = 3
     with pytest.raises(UserError, match="reset"):
         source.read(0, 0)
 
@@ -142,5 +152,6 @@ def test_read_errors_are_retried_and_never_replace_a_sample(monkeypatch):
 @pytest.mark.golden
 def test_img2dataset_shards():
     folder = fixture("data", "task_samples", "img2dataset")
-    assert Shards(str(folder)).counts == [json.loads(p.read_text())["successes"] for p in sorted(folder.glob("*.json"))]
+    statistics = [json.loads(path.read_text()) for path in sorted(folder.glob("*.json"))]
+    assert Shards(str(folder)).counts == [stated["successes"] for stated in statistics]
     assert all(set(sample) == {"jpg", "json", "txt"} for sample in contents(folder))

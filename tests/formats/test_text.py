@@ -11,10 +11,12 @@ from data.errors import UserError
 from data.formats import text, weights
 
 COLUMNS = ["file_name", "image"], ["caption"]
+ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"]
 
 
 def random_rows(seed):
-    rng, pieces = np.random.RandomState(seed), ["a", "é", "猫", " b", ",", ";", '"', "\nc", "\td", "{"]
+    rng = np.random.RandomState(seed)
+    pieces = ["a", "é", "猫", " b", ",", ";", '"', "\nc", "\td", "{"]
     return [[f"{i}.jpg", "x" + "".join(rng.choice(pieces, 6))] for i in range(8)]
 
 
@@ -22,6 +24,11 @@ def as_csv(rows, header=("file_name", "caption"), **dialect):
     out = io.StringIO()
     csv.writer(out, lineterminator="\n", **dialect).writerows([header, *rows])
     return out.getvalue()
+
+
+def as_reordered_csv(rows):
+    reordered = [[caption, "-", name] for name, caption in rows]
+    return as_csv(reordered, ("caption", "note", "image"), quoting=csv.QUOTE_ALL)
 
 
 def as_objects(rows):
@@ -33,9 +40,7 @@ FORMS = {
     "semicolon": lambda rows: "sep=;\n" + as_csv(rows, delimiter=";"),
     "tab": lambda rows: as_csv(rows, delimiter="\t"),
     "title and case": lambda rows: "[draft] My captions,,\n\n" + as_csv(rows, ("File Name", " CAPTION")) + ",\n\n",
-    "reordered": lambda rows: as_csv(
-        [[c, "-", n] for n, c in rows], ("caption", "note", "image"), quoting=csv.QUOTE_ALL
-    ),
+    "reordered": as_reordered_csv,
     "json list": lambda rows: "\n" + json.dumps(as_objects(rows), indent=2, ensure_ascii=False),
     "json lines": lambda rows: "\n\n".join(json.dumps(row, ensure_ascii=False) for row in as_objects(rows)),
 }
@@ -44,7 +49,7 @@ FORMS = {
 @pytest.mark.parametrize("form", FORMS)
 def test_every_way_of_saving_a_table_reads_the_same(tmp_path, form):
     file = tmp_path / "mes légendes.txt"
-    for seed, encoding in enumerate(["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]):
+    for seed, encoding in enumerate(ENCODINGS):
         for ending in ("\n", "\r\n", "\r"):
             file.write_bytes(FORMS[form](random_rows(seed)).replace("\n", ending).encode(encoding))
             assert [values for _, values in text.read_columns(str(file), *COLUMNS)] == random_rows(seed)

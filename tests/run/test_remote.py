@@ -19,15 +19,27 @@ from fsspec.asyn import AsyncFileSystem
 from fsspec.implementations.memory import MemoryFileSystem
 from harness import RECIPES, ROOT, Job, assert_identical, before_update, column, demo, evaluation, saved_steps
 
-from data import convert
-from data.batching.order import Order
+from data import convert, shapes
+from data.batching.order import Order, generator
 from data.errors import UserError
 from data.formats import files, shards
-from data.mae import samples as imagesets
 from data.mae.batches import Views
+from data.mae.samples import Folder, Sharded
 from data.run import locks
 
 WEED = shutil.which("weed") or ROOT / ".venv-s3" / "bin" / "weed"
+WEED_OPTIONS = [
+    "-dir=.",
+    "-ip=127.0.0.1",
+    "-ip.bind=127.0.0.1",
+    "-master.telemetry=false",
+    "-master.volumeSizeLimitMB=64",
+    "-master.raftHashicorp",
+    "-volume.max=20",
+    "-s3",
+    "-s3.port.iceberg=0",
+    "-s3.config=s3.json",
+]
 
 
 def free_ports(count):
@@ -42,41 +54,42 @@ class S3:
     def __init__(self, folder):
         import s3fs
 
-        self.folder, parts = folder, ("master", "volume", "filer", "s3")
+        self.folder = folder
         ports = free_ports(8)
-        self.ports = [f"-{part}.port{kind}={ports.pop()}" for part in parts for kind in (".grpc", "")]
-        endpoint = f"http://127.0.0.1:{self.ports[-1].split('=')[1]}"
+        endpoint = f"http://127.0.0.1:{ports[0]}"
+        self.port_options = []
+        for part in ("s3", "master", "volume", "filer"):
+            self.port_options.append(f"-{part}.port={ports.pop(0)}")
+            self.port_options.append(f"-{part}.port.grpc={ports.pop(0)}")
         user = {"name": "t", "credentials": [{"accessKey": "test", "secretKey": "testtest"}], "actions": ["Admin"]}
         (folder / "s3.json").write_text(json.dumps({"identities": [user]}))
         self.variables = {
             "AWS_ACCESS_KEY_ID": "test",
             "AWS_SECRET_ACCESS_KEY": "testtest",
             "AWS_ENDPOINT_URL": endpoint,
+            "AWS_EC2_METADATA_DISABLED": "true",
+            "AWS_CONFIG_FILE": os.devnull,
+            "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+            "AWS_DEFAULT_REGION": "us-east-1",
+            "AWS_MAX_ATTEMPTS": "1",
         }
-        self.variables.update(
-            AWS_EC2_METADATA_DISABLED="true", AWS_CONFIG_FILE=os.devnull, AWS_SHARED_CREDENTIALS_FILE=os.devnull
-        )
-        self.variables.update(AWS_DEFAULT_REGION="us-east-1", AWS_MAX_ATTEMPTS="1")
         self.client = functools.partial(
             s3fs.S3FileSystem, key="test", secret="testtest", endpoint_url=endpoint, skip_instance_cache=True
         )
 
     def start(self):
-        options = "-dir=. -ip=127.0.0.1 -ip.bind=127.0.0.1 -master.telemetry=false -master.volumeSizeLimitMB=64"
-        options += " -volume.max=20 -master.raftHashicorp -s3 -s3.port.iceberg=0 -s3.config=s3.json"
-        with open(self.folder / "log", "a") as log:
-            self.server = subprocess.Popen(
-                [WEED, "server", *options.split(), *self.ports], cwd=self.folder, stdout=log, stderr=log
-            )
+        command = [WEED, "server", *WEED_OPTIONS, *self.port_options]
+        log_path = self.folder / "log"
+        with open(log_path, "a") as log:
+            self.server = subprocess.Popen(command, cwd=self.folder, stdout=log, stderr=log)
         deadline = time.monotonic() + 120
         while True:
             try:
                 self.client().makedirs("bucket", exist_ok=True)
                 return self.client().pipe_file("bucket/ready", bytes(1 << 20))  # large enough to need a volume
             except Exception:
-                assert time.monotonic() < deadline and self.server.poll() is None, (self.folder / "log").read_text()[
-                    -3000:
-                ]
+                may_still_start = time.monotonic() < deadline and self.server.poll() is None
+                assert may_still_start, log_path.read_text()[-3000:]
                 time.sleep(0.5)
 
     def stop(self):
@@ -110,7 +123,8 @@ def pause_at(at, path, step, optimizer):
 def test_a_run_on_s3_waits_out_one_outage_and_resumes_after_a_longer_one(s3, unbroken, tmp_path):
     import train_flamingo
 
-    recipe, reference = RECIPES["flamingo"], unbroken(RECIPES["flamingo"])
+    recipe = RECIPES["flamingo"]
+    reference = unbroken(recipe)
     # One file at a time: a young SeaweedFS drops its own connections under a burst, and this client does not retry.
     s3.client().put(f"{train_flamingo.DEMO}/shards", "bucket/shards", recursive=True, batch_size=1)
     s3.client().pipe_file("bucket/run.yaml", b"laion_shards: s3://bucket/shards/captions/train/*.tar")
@@ -146,10 +160,10 @@ class ObjectStore(AsyncFileSystem):
 
 def test_a_forked_worker_does_not_finalize_its_parents_client():
     fsspec.register_implementation("objects", ObjectStore, clobber=True)
-    parents = weakref.ref(files.locate("objects://bucket")[0])
+    parents = weakref.ref(files.locate("objects://bucket").fs)
 
     def work():
-        own = files.locate("objects://bucket")[0]
+        own = files.locate("objects://bucket").fs
         gc.collect()
         assert parents() is not None and parents() is not own
 
@@ -168,22 +182,20 @@ def hdfs_in(folder):
 
 def test_everything_may_be_on_hdfs(recipe, unbroken, tmp_path):
     pytest.importorskip("pyarrow")
-    reference, cache = unbroken(recipe), files.cache_dir()
-    stored, flags = json.loads((reference / "config.json").read_text()), []
+    reference = unbroken(recipe)
+    cache = files.cache_dir()
     (tmp_path / "cache").symlink_to(cache)
+    stored = json.loads((reference / "config.json").read_text())
+    del stored["command"]
+    read_by_transformers = ("lm_path", "vision_encoder_path", "model_card", "text_encoder")
+    flags = []
     for flag, value in stored.items():
-        is_model = flag in (
-            "lm_path",
-            "vision_encoder_path",
-            "model_card",
-            "text_encoder",
-            "command",
-        )  # transformers reads those
-        if str(cache) in str(value) and not is_model:
+        if str(cache) in str(value) and flag not in read_by_transformers:
             values = value if isinstance(value, list) else [value]
             flags += [f"--{flag}", *(url.replace(str(cache), "hdfs://namenode:8020/cache") for url in values)]
     assert flags
-    run, patch = "hdfs://namenode:8020/runs/one", functools.partial(hdfs_in, tmp_path)
+    run = "hdfs://namenode:8020/runs/one"
+    patch = functools.partial(hdfs_in, tmp_path)
     demo(recipe, run, flags, patch=patch).succeeds()
     shutil.rmtree(tmp_path / "runs/one/checkpoints/step_00000006")
     assert "after update 4" in demo(recipe, run, flags, patch=patch).succeeds().output
@@ -196,9 +208,6 @@ def test_everything_may_be_on_hdfs(recipe, unbroken, tmp_path):
 @pytest.fixture
 def store():
     """The URL of some shards, and of the same images in a folder."""
-    from data import shapes
-    from data.batching.order import generator
-
     pngs = [shapes.Scene.draw(generator(i)).png() for i in range(16)]
     shards.write_shards([{"png": png} for png in pngs], "memory://store/shards", 4)
     for number, png in enumerate(pngs):
@@ -209,21 +218,27 @@ def store():
 
 @pytest.mark.parametrize("kind", ["shards", "folder"])
 def test_a_batchs_reads_overlap(store, monkeypatch, kind):
-    source = imagesets.Sharded(f"{store}/shards", False) if kind == "shards" else imagesets.Folder(f"{store}/folder")
-    read, everyone = MemoryFileSystem.cat_file, threading.Barrier(16, timeout=30)  # no read ends before all have begun
-    monkeypatch.setattr(
-        MemoryFileSystem, "cat_file", lambda *args, **kwargs: (everyone.wait(), read(*args, **kwargs))[1]
-    )
+    source = Sharded(f"{store}/shards", False) if kind == "shards" else Folder(f"{store}/folder")
+    read = MemoryFileSystem.cat_file
+    everyone = threading.Barrier(16, timeout=30)
+
+    def read_once_all_have_begun(*args, **kwargs):
+        everyone.wait()
+        return read(*args, **kwargs)
+
+    monkeypatch.setattr(MemoryFileSystem, "cat_file", read_once_all_have_begun)
     assert len(Views(source, "flag", Order(source.counts, 0), True, 32, patches=4)(range(16)).images) == 16
 
 
 @pytest.mark.parametrize("call", ["info", "ls", "cat_file", "put_file"])
 def test_passing_errors_are_retried_and_never_taken_for_an_answer(store, monkeypatch, call):
-    real, failures = getattr(MemoryFileSystem, call), [2]
+    real = getattr(MemoryFileSystem, call)
+    failures_left = 2
 
     def flaky(*args, **kwargs):
-        failures[0] -= 1
-        if failures[0] >= 0:
+        nonlocal failures_left
+        if failures_left:
+            failures_left -= 1
             raise RuntimeError("the connection broke")
         return real(*args, **kwargs)
 
@@ -236,7 +251,7 @@ def test_passing_errors_are_retried_and_never_taken_for_an_answer(store, monkeyp
     monkeypatch.setattr(files, "RETRY_DELAYS", (0, 0))
     monkeypatch.setenv("NANORECIPES_OUTAGE_SECONDS", "0")
     assert work() == (True, ["file", "folder", "shards"], b"abc")
-    failures[0] = 99
+    failures_left = 99
     with pytest.raises(UserError, match="the connection broke"):
         work()
     monkeypatch.undo()
@@ -244,7 +259,8 @@ def test_passing_errors_are_retried_and_never_taken_for_an_answer(store, monkeyp
 
 def test_a_manifest_opens_without_touching_its_shards(store, monkeypatch, tmp_path):
     convert.main(["manifest", f"{store}/shards", f"{store}/shards/manifest.jsonl"])
-    listed, sample = shards.Shards(f"{store}/shards"), shards.Shards(f"{store}/shards").read(1, 2)
+    listed = shards.Shards(f"{store}/shards")
+    sample = listed.read(1, 2)
     monkeypatch.setenv("NANORECIPES_CACHE", str(tmp_path))
     files.remove(f"{store}/shards/00000.tar")
     files.write_bytes(f"{store}/shards/00002.tar", b"changed")
@@ -257,7 +273,9 @@ def test_a_manifest_opens_without_touching_its_shards(store, monkeypatch, tmp_pa
 
 
 def test_a_slow_sign_of_life_does_not_bring_back_a_released_lock(store, monkeypatch):
-    upload, begun, ended = MemoryFileSystem.mv, threading.Event(), threading.Event()
+    upload = MemoryFileSystem.mv
+    begun = threading.Event()
+    ended = threading.Event()
 
     def slow(*args, **kwargs):
         begun.set()
