@@ -12,135 +12,79 @@ from __future__ import annotations
 
 import argparse
 import base64
+import itertools
 import json
+import math
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
 
 from .batching.order import subset
 from .errors import Rejected, UserError, exit_on_user_error
 from .formats import files, idx, images, layouts, text
 from .formats.lines import Lines
-from .formats.shards import MANIFEST, SUFFIXES, expand_braces, write_shards
+from .formats.shards import MANIFEST, SUFFIXES, Members, expand_braces, write_shards
+
+T = TypeVar("T")
 
 IMAGE_COLUMNS = ("file_name", "image", "image_path", "file_path", "file", "path")
 TEXT_COLUMNS = ("caption", "text", "captions")
-CAPTION_FILES = [f"{stem}.{suffix}" for stem in ("metadata", "captions") for suffix in ("csv", "tsv", "jsonl", "json")]
+CAPTION_FILES = [  # tables that a folder of images may hold; the first that is there is used
+    f"{stem}.{suffix}" for stem, suffix in itertools.product(["metadata", "captions"], ["csv", "tsv", "jsonl", "json"])
+]
+
+# ---------------------------------------------------------------------------------------------------------------------
+# What this converter shares with convert_tasks.py and convert_grounded.py
+
+
+def run_converter(
+    description: str,
+    add_arguments: Callable[[argparse.ArgumentParser], None],
+    convert: Callable[[argparse.Namespace], None],
+    argv: Sequence[str] | None,
+) -> None:
+    """The `main` of every converter."""
+    parser = argparse.ArgumentParser(
+        description=description, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
+    )
+    add_arguments(parser)
+    args = parser.parse_args(argv)
+    with exit_on_user_error():
+        convert(args)
 
 
 def skip(skipped: Counter[str], reason: str, detail: str) -> None:
+    """Count a sample that is left out. The first three of each reason are named."""
     skipped[reason] += 1
     if skipped[reason] <= 3:
         print(f"skipped ({reason}): {detail}", file=sys.stderr)
 
 
-def coco_pairs(url: str, folder: str = "") -> list[tuple[str, str]]:
-    items = layouts.read_coco_captions(url, layouts.ImageFinder([folder]) if folder else None)
-    return [(item.image, caption) for item in items for caption in item.answers]
+def with_skipped(message: str, skipped: Counter[str]) -> str:
+    """A converter's last line, as in `wrote 9 entries to a.json; skipped 2 (too_large)`."""
+    counts = [f"skipped {count} ({reason})" for reason, count in sorted(skipped.items())]
+    return "; ".join([message, *counts])
 
 
-def table_pairs(folder: str, table: str, image_column: str = "", text_column: str = "") -> list[tuple[str, str]]:
-    columns = [image_column] if image_column else IMAGE_COLUMNS, [text_column] if text_column else TEXT_COLUMNS
-    pairs = []
-    for where, (name, value) in text.read_columns(table, *columns):
-        captions = value if isinstance(value, list) else [value or ""]
-        if not all(isinstance(field, str) for field in (name, *captions)):
-            raise UserError(f"{where}: the file name and the caption must be text")
-        name = name.replace("\\", "/")
-        pairs += [(name if name.startswith("/") else files.join(folder, name), caption) for caption in captions]
-    return pairs
+def shuffled(items: Sequence[T]) -> list[T]:
+    """In a fixed random order. A batch draws on only a few files, so each file must be a fair mix."""
+    return [items[number] for number in subset(len(items), 0)]
 
 
-def sidecar_pairs(folder: str) -> list[tuple[str, str]]:
-    """Every image below the folder, with the text of the .txt file of the same name."""
-    pairs = []
-    names = files.names_in(folder)
-    sidecars = {name[:-4]: name for name in names if name.lower().endswith(".txt")}
-    for name in names:
-        if images.is_image_name(name):
-            sidecar = sidecars.get(name.rpartition(".")[0]) or sidecars.get(name)
-            pairs.append((files.join(folder, name), text.read_text(files.join(folder, sidecar)) if sidecar else ""))
-        elif files.is_dir(files.join(folder, name)):
-            pairs += sidecar_pairs(files.join(folder, name))
-    return pairs
+def image_finder(args: argparse.Namespace) -> layouts.ImageFinder:
+    """Looks in --images or, without that flag, beside the source file."""
+    if args.images:
+        return layouts.ImageFinder([args.images])
+    return layouts.ImageFinder.beside(args.source)
 
 
-def caption_samples(pairs: Sequence[tuple[str, str]], skipped: Counter[str]) -> Iterator[dict[str, bytes]]:
-    """One sample per pair, shuffled, since a batch draws on only a few shards. Images keep their bytes."""
-    for url, caption in (pairs[i] for i in subset(len(pairs), 0)):
-        if not caption.strip():
-            skip(skipped, "no_caption", url)
-        elif not files.exists(url):
-            skip(skipped, "missing_image", url)
-        else:
-            try:
-                content = images.read_encoded(url)
-                images.decode(content)
-            except Rejected as rejected:
-                skip(skipped, rejected.reason, f"{url}: {rejected.detail}")
-            else:
-                extension = url.rpartition(".")[2].lower() if images.is_image_name(url) else "jpg"
-                yield {extension: content, "txt": " ".join(caption.split()).encode(errors="replace")}
+def image_extension(url: str) -> str:
+    """The extension under which an image goes into a shard. Readers tell the format by content, so a guess will do."""
+    return files.extension(url) if images.is_image_name(url) else "jpg"
 
 
-def mmc4_samples(urls: Sequence[str], folder: str, skipped: Counter[str]) -> Iterator[dict[str, bytes]]:
-    """Embed each document's images, from `folder` or, as MMC4's downloader files them, `folder/<file's number>`."""
-    for number, url in enumerate(urls):
-        for where, document in text.read_records(url):
-            needed = {"example": str, "image_map": dict} if "is_gpt" in document else {}
-            for field, kind in (needed or {"text_list": list, "image_info": list, "similarity_matrix": list}).items():
-                if not isinstance(document.get(field), kind):
-                    raise UserError(f'{where}: no "{field}" {kind.__name__}; is this an MMC4 file?')
-            for info in document.get("image_info", []):
-                if not isinstance(info, dict) or not ("image_base64" in info or "image_name" in info):
-                    raise UserError(f'{where}: an entry of "image_info" has no "image_name"')
-                if "image_base64" in info:
-                    continue
-                if not folder:
-                    raise UserError(f"{where}: the images are not embedded; give their folder with --images")
-                name = files.basename(str(info["image_name"]))
-                found = next(
-                    filter(files.exists, [files.join(folder, name), files.join(folder, str(number), name)]), ""
-                )
-                try:
-                    if not found:
-                        raise Rejected("missing_image", f"{name} of {where}")
-                    info["image_base64"] = base64.b64encode(images.read_encoded(found)).decode()
-                except Rejected as rejected:  # the document stays, without that image
-                    skip(skipped, rejected.reason, rejected.detail)
-            yield {"json": json.dumps(document).encode()}
-
-
-def text_samples(urls: Sequence[str], column: str, skipped: Counter[str]) -> Iterator[dict[str, bytes]]:
-    for url in urls:
-        for where, (value,) in text.read_columns(url, [column or "text"]):
-            if isinstance(value, str) and value.strip():
-                yield {"txt": value.encode(errors="replace")}
-            else:
-                skip(skipped, "no_text", where)
-
-
-def read_samples(args: argparse.Namespace, skipped: Counter[str]) -> Iterator[dict[str, bytes]]:
-    if args.format == "coco":
-        return caption_samples(coco_pairs(args.source, args.images), skipped)
-    if args.format == "folder":
-        if not files.is_dir(args.source):
-            raise UserError(f"{args.source} is not a folder")
-        table = args.captions or next(filter(files.exists, (files.join(args.source, n) for n in CAPTION_FILES)), "")
-        columns = args.image_column, args.text_column
-        return caption_samples(
-            table_pairs(args.source, table, *columns) if table else sidecar_pairs(args.source), skipped
-        )
-    if args.format == "mmc4":
-        return mmc4_samples(expand_braces(args.source), args.images, skipped)
-    if args.format == "idx":
-        return idx.samples(args.source)
-    return text_samples(expand_braces(args.source), args.text_column, skipped)
-
-
-def write_all(
-    read: Callable[[argparse.Namespace, Counter[str]], Iterator[dict[str, bytes]]], args: argparse.Namespace
-) -> None:
+def write_all(read: Callable[[argparse.Namespace, Counter[str]], Iterator[Members]], args: argparse.Namespace) -> None:
     """Write what `read` yields to the shards of args.out, all or nothing, and say what it skipped."""
     if args.per_shard < 1:
         raise UserError("--per_shard must be at least 1")
@@ -148,6 +92,7 @@ def write_all(
         raise UserError(f"{args.out} already holds shards; delete them or choose another folder")
     if args.images and not files.is_dir(args.images):
         raise UserError(f"{args.images} is not a folder")
+
     skipped: Counter[str] = Counter()
     try:
         count = write_shards(read(args, skipped), args.out, args.per_shard)
@@ -156,40 +101,184 @@ def write_all(
             if name.endswith(".tar"):
                 files.remove(files.join(args.out, name))
         raise
-    summary = "".join(f"; skipped {n} ({reason})" for reason, n in sorted(skipped.items()))
     if not count:
-        raise UserError(f"no usable samples in {args.source}{summary}")
-    print(f"wrote {count} samples in {-(-count // args.per_shard)} shards to {args.out}{summary}")
+        raise UserError(with_skipped(f"no usable samples in {args.source}", skipped))
+    shards = math.ceil(count / args.per_shard)
+    print(with_skipped(f"wrote {count} samples in {shards} shards to {args.out}", skipped))
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# Captions. A pair is an image's URL and one of its captions.
+
+
+def coco_pairs(url: str, folder: str = "") -> list[tuple[str, str]]:
+    finder = layouts.ImageFinder([folder]) if folder else None
+    pairs = []
+    for item in layouts.read_coco_captions(url, finder):
+        pairs += [(item.image, caption) for caption in item.answers]
+    return pairs
+
+
+def table_pairs(folder: str, table: str, image_column: str = "", text_column: str = "") -> list[tuple[str, str]]:
+    """From a table whose rows have an image's path in `folder`, and a caption or a list of captions."""
+    image_columns = [image_column] if image_column else IMAGE_COLUMNS
+    text_columns = [text_column] if text_column else TEXT_COLUMNS
+    pairs = []
+    for where, (name, value) in text.read_columns(table, image_columns, text_columns):
+        captions = value if isinstance(value, list) else [value or ""]
+        if not all(isinstance(field, str) for field in (name, *captions)):
+            raise UserError(f"{where}: the file name and the caption must be text")
+        path = name.replace("\\", "/")  # the table may come from Windows
+        url = path if path.startswith("/") else files.join(folder, path)
+        pairs += [(url, caption) for caption in captions]
+    return pairs
+
+
+def sidecar_pairs(folder: str) -> list[tuple[str, str]]:
+    """Every image below the folder. The caption of cat.jpg is in cat.txt or cat.jpg.txt, or else it is empty."""
+    names = files.names_in(folder)
+    sidecars = {files.stem(name): name for name in names if name.lower().endswith(".txt")}
+    pairs = []
+    for name in names:
+        url = files.join(folder, name)
+        if images.is_image_name(name):
+            sidecar = sidecars.get(files.stem(name)) or sidecars.get(name)
+            caption = text.read_text(files.join(folder, sidecar)) if sidecar else ""
+            pairs.append((url, caption))
+        elif files.is_dir(url):
+            pairs += sidecar_pairs(url)
+    return pairs
+
+
+def _folder_pairs(args: argparse.Namespace) -> list[tuple[str, str]]:
+    folder = args.source
+    if not files.is_dir(folder):
+        raise UserError(f"{folder} is not a folder")
+    table = args.captions or files.first_existing(files.join(folder, name) for name in CAPTION_FILES)
+    if table:
+        return table_pairs(folder, table, args.image_column, args.text_column)
+    return sidecar_pairs(folder)
+
+
+def caption_samples(pairs: Sequence[tuple[str, str]], skipped: Counter[str]) -> Iterator[Members]:
+    """One sample for each pair, shuffled. Images keep their bytes."""
+    for url, caption in shuffled(pairs):
+        if not caption.strip():
+            skip(skipped, "no_caption", url)
+            continue
+        if not files.exists(url):
+            skip(skipped, "missing_image", url)
+            continue
+        try:
+            content = images.read_encoded(url)
+            images.decode(content)  # only to see that it can be decoded
+        except Rejected as rejected:
+            skip(skipped, rejected.reason, f"{url}: {rejected.detail}")
+            continue
+        one_line = " ".join(caption.split())
+        yield {image_extension(url): content, "txt": one_line.encode(errors="replace")}
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# Documents and plain text
+
+
+def mmc4_samples(urls: Sequence[str], folder: str, skipped: Counter[str]) -> Iterator[Members]:
+    """MMC4's documents, with their images embedded. A document stays even if some of its images are skipped.
+
+    The images are in `folder` or, as MMC4's downloader files them, in `folder/<the file's place among urls>`.
+    """
+    for file_number, url in enumerate(urls):
+        for where, document in text.read_records(url):
+            _check_mmc4(document, where)
+            for image_info in document.get("image_info", []):
+                try:
+                    _embed_image(image_info, folder, file_number, where)
+                except Rejected as rejected:
+                    skip(skipped, rejected.reason, rejected.detail)
+            yield {"json": json.dumps(document).encode()}
+
+
+def _check_mmc4(document: dict[str, Any], where: str) -> None:
+    needed: dict[str, type]
+    if "is_gpt" in document:  # one of OpenFlamingo's ChatGPT sequences
+        needed = {"example": str, "image_map": dict}
+    else:
+        needed = {"text_list": list, "image_info": list, "similarity_matrix": list}
+    for field, kind in needed.items():
+        if not isinstance(document.get(field), kind):
+            raise UserError(f'{where}: no "{field}" {kind.__name__}; is this an MMC4 file?')
+
+
+def _embed_image(image_info: Any, folder: str, file_number: int, where: str) -> None:
+    """Give an entry of a document's "image_info" its "image_base64", unless it has one."""
+    if not isinstance(image_info, dict) or not ("image_base64" in image_info or "image_name" in image_info):
+        raise UserError(f'{where}: an entry of "image_info" has no "image_name"')
+    if "image_base64" in image_info:
+        return
+    if not folder:
+        raise UserError(f"{where}: the images are not embedded; give their folder with --images")
+    name = files.basename(str(image_info["image_name"]))
+    url = files.first_existing([files.join(folder, name), files.join(folder, str(file_number), name)])
+    if not url:
+        raise Rejected("missing_image", f"{name} of {where}")
+    image_info["image_base64"] = base64.b64encode(images.read_encoded(url)).decode()
+
+
+def text_samples(urls: Sequence[str], column: str, skipped: Counter[str]) -> Iterator[Members]:
+    for url in urls:
+        for where, (value,) in text.read_columns(url, [column or "text"]):
+            if isinstance(value, str) and value.strip():
+                yield {"txt": value.encode(errors="replace")}
+            else:
+                skip(skipped, "no_text", where)
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# The command
+
+
+def read_samples(args: argparse.Namespace, skipped: Counter[str]) -> Iterator[Members]:
+    if args.format == "coco":
+        return caption_samples(coco_pairs(args.source, args.images), skipped)
+    if args.format == "folder":
+        return caption_samples(_folder_pairs(args), skipped)
+    if args.format == "mmc4":
+        return mmc4_samples(expand_braces(args.source), args.images, skipped)
+    if args.format == "idx":
+        return idx.samples(args.source)
+    return text_samples(expand_braces(args.source), args.text_column, skipped)
 
 
 def write_manifest(pattern: str, url: str) -> None:
     if not url.endswith(MANIFEST):
         raise UserError(f"a manifest is known by its name, which must end in {MANIFEST}")
-    found = Lines([pattern], progress=True)
-    found.write_manifest(url)
-    print(f"listed {found.fingerprint()} in {url}")
+    listed = Lines([pattern], progress=True)  # it takes tar shards as well as files of lines
+    listed.write_manifest(url)
+    print(f"listed {listed.fingerprint()} in {url}")
+
+
+def _convert(args: argparse.Namespace) -> None:
+    if args.format == "manifest":
+        write_manifest(args.source, args.out)
+    else:
+        write_all(read_samples, args)
+
+
+def _add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("format", choices=["coco", "folder", "mmc4", "text", "idx", "manifest"])
+    add("source", help="the annotation file or folder; for mmc4, text and manifest also a brace pattern")
+    add("out", help="the folder or URL that gets the shards, or the manifest's file")
+    add("--images", default="", help="coco, mmc4: the folder of images (default for coco: beside the source)")
+    add("--captions", default="", help="folder: a CSV or JSON table (default: metadata.*, captions.* or .txt files)")
+    add("--image_column", default="", help=f"folder: the column of file names (default: {', '.join(IMAGE_COLUMNS)})")
+    add("--text_column", default="", help="folder, text: the column that holds the text")
+    add("--per_shard", type=int, default=1000, help="samples in each shard")
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
-    )
-    parser.add_argument("format", choices=["coco", "folder", "mmc4", "text", "idx", "manifest"])
-    parser.add_argument("source", help="the annotation file or folder; for mmc4 and text also a brace pattern")
-    parser.add_argument("out", help="the folder or URL that gets the shards, or the manifest's file")
-    parser.add_argument("--images", default="", help="coco, mmc4: the image folder (coco: default, beside the file)")
-    parser.add_argument(
-        "--captions", default="", help="folder: a CSV or JSON table (default: metadata.* or .txt files)"
-    )
-    parser.add_argument("--image_column", default="", help=f"folder: default, one of {', '.join(IMAGE_COLUMNS)}")
-    parser.add_argument("--text_column", default="", help="folder, text: the column that holds the text")
-    parser.add_argument("--per_shard", type=int, default=1000, help="samples in each shard")
-    with exit_on_user_error():
-        args = parser.parse_args(argv)
-        if args.format == "manifest":
-            write_manifest(args.source, args.out)
-        else:
-            write_all(read_samples, args)
+    run_converter(__doc__, _add_arguments, _convert, argv)
 
 
 if __name__ == "__main__":

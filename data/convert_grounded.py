@@ -14,19 +14,24 @@ import json
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from . import boxes
-from .batching.order import subset
-from .convert import skip, write_all
-from .errors import Rejected, UserError, exit_on_user_error
+from .boxes import Box
+from .convert import image_extension, image_finder, run_converter, shuffled, skip, write_all
+from .errors import Rejected, UserError
 from .formats import files, images, layouts, pickles, text, weights
-from .formats.shards import Shards
-from .grounded import evals as pointing
+from .formats.shards import Members, Shards
+from .grounded import evals
 
-Samples = Iterator[dict[str, bytes]]
+Samples = Iterator[Members]
+Phrase = dict[str, Any]  # "span" of characters, "boxes" as corners, and perhaps "scores" and a "long_span"
+
+BOX_THRESHOLD = 0.35  # a detected box is kept if one word piece scores above this
+PIECE_THRESHOLD = 0.25  # its phrase is made of the word pieces that score above this
+
 OTHER_NAMES = {  # what captions call COCO's categories, besides their names
     "person": "man men woman women people boy girl child children kid guy lady player skier surfer skateboarder",
     "airplane": "plane jet",
@@ -45,96 +50,157 @@ OTHER_NAMES = {  # what captions call COCO's categories, besides their names
     "tv": "television",
 }
 
-
-def sample(image: str | bytes | None, caption: str, stated: dict[str, Any]) -> dict[str, bytes]:
-    content = images.read_encoded(image) if isinstance(image, str) else image
-    extension = image.rpartition(".")[2].lower() if isinstance(image, str) and images.is_image_name(image) else "jpg"
-    members = {extension: content, "txt": caption.encode(errors="replace"), "json": json.dumps(stated).encode()}
-    return {name: value for name, value in members.items() if value}
+# ---------------------------------------------------------------------------------------------------------------------
+# Samples
 
 
-def expression_samples(url: str, expression: str, corners: list[Any]) -> list[tuple[str, str, dict[str, Any]]]:
-    """An expression in the two forms in which RefCOCO's evaluation asks for it."""
-    opening, following = pointing.expression_forms(expression)
-    forms = [(opening, 0), (f"There is{following}", len("There is "))]
-    return [
-        (url, form, {"phrases": [{"span": [start, len(form)], "boxes": corners}]}) for form, start in forms if opening
-    ]
+class _Draft(NamedTuple):
+    """A sample whose image has not been read yet."""
+
+    url: str | None
+    caption: str
+    stated: dict[str, Any]
 
 
-def named_objects(caption: str, objects: dict[str, list[Any]]) -> list[dict[str, Any]]:
-    """Where a caption first names each category, as a whole word. The long span takes in an article before it."""
-    phrases = []
-    for name, corners in objects.items():
-        names = "|".join(map(re.escape, [name, *OTHER_NAMES.get(name, "").split()]))
-        found = re.search(
-            rf"\b(?:(?:{'|'.join(pointing.ARTICLES)}) (?:\w+ )?)?\b((?:{names})(?:e?s)?)\b", caption, re.I
-        )
-        phrases += [{"span": found.span(1), "long_span": found.span(), "boxes": corners}] if found else []
-    return phrases
+def sample(image: str | bytes | None, caption: str, stated: dict[str, Any]) -> Members:
+    """`image` is a URL or a file's content, and `stated` becomes the JSON member. Empty members are left out."""
+    members = {}
+    if isinstance(image, str):
+        members[image_extension(image)] = images.read_encoded(image)
+    elif image:
+        members["jpg"] = image
+    members["txt"] = caption.encode(errors="replace")
+    members["json"] = json.dumps(stated).encode()
+    return {extension: content for extension, content in members.items() if content}
 
 
-def _finder(args: argparse.Namespace) -> layouts.ImageFinder:
-    return layouts.ImageFinder([args.images]) if args.images else layouts.ImageFinder.beside(args.source)
-
-
-def _shuffled(found: Sequence[tuple[Any, str, dict[str, Any]]], skipped: Counter[str]) -> Samples:
-    for number in subset(len(found), 0):
+def _shuffled_samples(drafts: Sequence[_Draft], skipped: Counter[str]) -> Samples:
+    for draft in shuffled(drafts):
         try:
-            yield sample(*found[number])
+            yield sample(draft.url, draft.caption, draft.stated)
         except Rejected as rejected:
             skip(skipped, rejected.reason, rejected.detail)
 
 
+def _read_shards(pattern: str, skipped: Counter[str]) -> Iterator[tuple[str, bytes, Members]]:
+    """For each sample that has an image: its name for messages, its image, and all of its members."""
+    shards = Shards(pattern)
+    for shard, count in enumerate(shards.counts):
+        for index in range(count):
+            try:
+                name, members = shards.read(shard, index)
+                yield name, images.among(members), members
+            except Rejected as rejected:
+                skip(skipped, rejected.reason, rejected.detail)
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# COCO and RefCOCO
+
+
+def expression_samples(url: str, expression: str, corners: list[Box]) -> list[_Draft]:
+    """An expression in the two forms in which RefCOCO's evaluation asks for it: "Red cup" and "There is a red cup"."""
+    opening, following = evals.expression_forms(expression)
+    if not opening:
+        return []
+
+    def draft(caption: str, start: int) -> _Draft:
+        phrase = {"span": [start, len(caption)], "boxes": corners}
+        return _Draft(url, caption, {"phrases": [phrase]})
+
+    return [draft(opening, 0), draft(f"There is{following}", len("There is "))]
+
+
+def named_objects(caption: str, objects: dict[str, list[Box]]) -> list[Phrase]:
+    """Where a caption first names each category, as a whole word. The long span takes in an article before it."""
+    any_article = "|".join(evals.ARTICLES)
+    lead_in = rf"(?:{any_article}) (?:\w+ )?"  # as in "a " or "two brown "
+    phrases = []
+    for category, corners in objects.items():
+        names = [category, *OTHER_NAMES.get(category, "").split()]
+        any_name = "|".join(re.escape(name) for name in names)
+        noun = rf"(?:{any_name})(?:e?s)?"  # or its plural
+        match = re.search(rf"\b(?:{lead_in})?\b(?P<noun>{noun})\b", caption, re.IGNORECASE)
+        if match:
+            phrases.append({"span": match.span("noun"), "long_span": match.span(), "boxes": corners})
+    return phrases
+
+
+def _corners_by_category(in_image: Sequence[layouts.CocoObject]) -> dict[str, list[Box]]:
+    """Largest first."""
+    corners: dict[str, list[Box]] = {}
+    by_size = sorted(in_image, key=lambda thing: boxes.area(thing.box), reverse=True)
+    for category, box, (width, height) in by_size:
+        corners.setdefault(category, []).append(boxes.to_corners(box, width, height))
+    return corners
+
+
 def coco(args: argparse.Namespace, skipped: Counter[str]) -> Samples:
+    """COCO's captions, in which the names of the image's categories get their boxes."""
     folder, _, name = args.source.rpartition("/")
     instances = args.annotations or files.join(folder or ".", name.replace("captions", "instances"))
-    finder, found = _finder(args), []
-    everything = layouts.read_coco_objects(instances, finder)
+    finder = image_finder(args)
+    objects_in = layouts.read_coco_objects(instances, finder)
+    drafts = []
     for item in layouts.read_coco_captions(args.source, finder):
-        objects: dict[str, list[Any]] = {}
-        for category, box, size in sorted(everything.get(item.image, []), key=lambda o: -o[1][2] * o[1][3]):
-            objects.setdefault(category, []).append(boxes.to_corners(box, *size))
-        found += [(item.image, caption, {"phrases": named_objects(caption, objects)}) for caption in item.answers]
-        for category, corners in objects.items() if args.objects else []:
-            found += expression_samples(item.image, category, corners)
-    return _shuffled(found, skipped)
+        objects = _corners_by_category(objects_in.get(item.image, []))
+        for caption in item.answers:
+            drafts.append(_Draft(item.image, caption, {"phrases": named_objects(caption, objects)}))
+        if args.objects:
+            for category, corners in objects.items():
+                drafts += expression_samples(item.image, category, corners)
+    return _shuffled_samples(drafts, skipped)
 
 
 def refcoco(args: argparse.Namespace, skipped: Counter[str]) -> Samples:
-    finder, found = _finder(args), []
+    finder = image_finder(args)
+    drafts = []
     for ref in layouts.read_expressions(args.source, args.annotations):
-        for sentence in ref["sentences"] if not args.splits or ref["split"] in args.splits else []:
-            corners = [boxes.to_corners(ref["bbox"], ref["width"], ref["height"])]
-            found += expression_samples(finder.find(ref["file_name"], args.source), sentence, corners)
-    return _shuffled(found, skipped)
+        if args.splits and ref["split"] not in args.splits:
+            continue
+        for sentence in ref["sentences"]:
+            corners = boxes.to_corners(ref["bbox"], ref["width"], ref["height"])
+            url = finder.find(ref["file_name"], args.source)
+            drafts += expression_samples(url, sentence, [corners])
+    return _shuffled_samples(drafts, skipped)
 
 
-def grit_phrases(row: dict[str, Any]) -> list[dict[str, Any]]:
-    """A noun chunk's long span is the referring expression that starts with it."""
-    longer = {int(span[0]): [int(span[0]), int(span[1])] for span in row.get("ref_exps") or []}
-    return [
-        {
-            "span": [int(start), int(end)],
-            "boxes": [box],
-            "scores": [score],
-            "long_span": longer.get(int(start), [int(start), int(end)]),
-        }
-        for start, end, *box, score in row["noun_chunks"]
-    ]
+# ---------------------------------------------------------------------------------------------------------------------
+# GRIT and LLaVA
+
+
+def grit_phrases(row: dict[str, Any]) -> list[Phrase]:
+    """A phrase for each noun chunk. Its long span is the referring expression that starts with it, if there is one."""
+    expression_ends = {}  # by where the expression starts
+    for start, end, *_ in row.get("ref_exps") or []:
+        expression_ends[int(start)] = int(end)
+
+    phrases = []
+    for start, end, *corners, score in row["noun_chunks"]:
+        start = int(start)  # GRIT stores every number as a float
+        end = int(end)
+        long_span = [start, expression_ends.get(start, end)]
+        phrases.append({"span": [start, end], "boxes": [corners], "scores": [score], "long_span": long_span})
+    return phrases
+
+
+def _grit_rows(args: argparse.Namespace, skipped: Counter[str]) -> Iterator[tuple[str, Any, str | bytes | None]]:
+    """For each row: where it stands, its columns, and its image's URL or content."""
+    if args.source.endswith((".json", ".jsonl")):
+        url_of = {files.stem(name): url for name, url in image_finder(args).by_name.items()}
+        for where, row in text.read_records(args.source):
+            yield where, row, url_of.get(str(row.get("key")))
+    else:
+        for where, image, members in _read_shards(args.source, skipped):
+            yield where, json.loads(members.get("json", b"{}")), image
 
 
 def grit(args: argparse.Namespace, skipped: Counter[str]) -> Samples:
-    """Rows whose images are named after their key, or the shards that img2dataset wrote with their columns."""
-    rows: Iterator[tuple[str, Any, Any]]
-    if args.source.endswith((".json", ".jsonl")):
-        known = {name.rpartition(".")[0]: url for name, url in _finder(args).by_name.items()}
-        rows = ((where, row, known.get(str(row.get("key")))) for where, row in text.read_records(args.source))
-    else:
-        rows = ((name, json.loads(m.get("json", b"{}")), images.among(m)) for name, m in _members(args.source, skipped))
-    for where, row, image in rows:
+    """From rows whose images are named after their key, or from the shards that img2dataset made of those rows."""
+    for where, row, image in _grit_rows(args, skipped):
         try:
-            caption, phrases = row["caption"], grit_phrases(row)
+            caption = row["caption"]
+            phrases = grit_phrases(row)
         except (KeyError, TypeError, ValueError):
             raise UserError(f'{where}: expected GRIT\'s "caption" and "noun_chunks"') from None
         if image is None:
@@ -144,41 +210,58 @@ def grit(args: argparse.Namespace, skipped: Counter[str]) -> Samples:
 
 
 def llava(args: argparse.Namespace, skipped: Counter[str]) -> Samples:
-    finder, found = _finder(args), []
+    """LLaVA's conversations, which need not have an image."""
+    finder = image_finder(args)
+    drafts = []
     for where, row in text.read_records(args.source):
-        turns = layouts.table(row, where, "conversations", {"from": str, "value": str})
-        turns = [{"from": turn["from"], "value": turn["value"].replace("<image>", "").strip()} for turn in turns]
+        turns = []
+        for turn in layouts.table(row, where, "conversations", {"from": str, "value": str}):
+            said = turn["value"].replace("<image>", "").strip()
+            turns.append({"from": turn["from"], "value": said})
         try:
-            found.append((finder.find(row["image"], where) if row.get("image") else None, "", {"conversations": turns}))
+            url = finder.find(row["image"], where) if row.get("image") else None
         except UserError as error:
             skip(skipped, "missing_image", str(error))
-    return _shuffled(found, skipped)
+            continue
+        drafts.append(_Draft(url, "", {"conversations": turns}))
+    return _shuffled_samples(drafts, skipped)
 
 
-def _members(pattern: str, skipped: Counter[str]) -> Iterator[tuple[str, dict[str, bytes]]]:
-    shards = Shards(pattern)
-    for shard, index in ((shard, index) for shard, count in enumerate(shards.counts) for index in range(count)):
-        try:
-            name, members = shards.read(shard, index)
-            images.among(members)
-            yield name, members
-        except Rejected as rejected:
-            skip(skipped, rejected.reason, rejected.detail)
+# ---------------------------------------------------------------------------------------------------------------------
+# The original CoVLM's shards, which hold Grounding DINO's output as pickles
 
 
-def detected_phrases(
-    logits: np.ndarray, centred: np.ndarray, offsets: Sequence[tuple[int, int]]
-) -> list[dict[str, Any]]:
-    """From Grounding DINO's score for each box and word piece. A phrase is the adjacent pieces that score over 0.25."""
-    phrases: dict[tuple[int, int], dict[str, Any]] = {}
-    for row, (x, y, w, h) in sorted(zip(logits, centred.tolist()), key=lambda pair: -pair[0].max()):
-        pieces = [i for i in np.flatnonzero(row > 0.25).tolist() if i < len(offsets) and offsets[i][1] > offsets[i][0]]
-        if row.max() > 0.35 and pieces and pieces[-1] - pieces[0] == len(pieces) - 1:
-            span = offsets[pieces[0]][0], offsets[pieces[-1]][1]
+class _Detection(NamedTuple):
+    scores: np.ndarray  # one for each word piece
+    centred: Box
+
+
+def detected_phrases(logits: np.ndarray, centred: np.ndarray, offsets: Sequence[tuple[int, int]]) -> list[Phrase]:
+    """`logits` has a score for each box and word piece, and `offsets` has each piece's span in the caption."""
+    detections = [_Detection(scores, box) for scores, box in zip(logits, centred.tolist())]
+    detections.sort(key=lambda detection: -detection.scores.max())
+    phrases: dict[tuple[int, int], Phrase] = {}
+    for scores, (x, y, w, h) in detections:
+        span = _detected_span(scores, offsets)
+        if span and scores.max() > BOX_THRESHOLD:
             phrase = phrases.setdefault(span, {"span": span, "boxes": [], "scores": []})
             phrase["boxes"].append([x - w / 2, y - h / 2, x + w / 2, y + h / 2])
-            phrase["scores"].append(float(row.max()))
+            phrase["scores"].append(float(scores.max()))
     return list(phrases.values())
+
+
+def _detected_span(scores: np.ndarray, offsets: Sequence[tuple[int, int]]) -> tuple[int, int] | None:
+    """The characters that one box stands for. None unless the word pieces that score well are adjacent."""
+    pieces = []
+    for piece in np.flatnonzero(scores[: len(offsets)] > PIECE_THRESHOLD).tolist():
+        start, end = offsets[piece]
+        if start < end:  # a special token has no characters
+            pieces.append(piece)
+    if not pieces or pieces[-1] - pieces[0] != len(pieces) - 1:
+        return None
+    start, _ = offsets[pieces[0]]
+    _, end = offsets[pieces[-1]]
+    return start, end
 
 
 def pyd(args: argparse.Namespace, skipped: Counter[str]) -> Samples:
@@ -186,40 +269,44 @@ def pyd(args: argparse.Namespace, skipped: Counter[str]) -> Samples:
 
     with weights.loading(args.tokenizer):
         tokenizer = AutoTokenizer.from_pretrained(args.tokenizer)
-    for name, members in _members(args.source, skipped):
+    for name, image, members in _read_shards(args.source, skipped):
         try:
             caption = text.decode(members["txt"])
-            logits, centred = (pickles.array(members[f"{part}.pyd"]) for part in ("logits", "boxes"))
-            phrases = detected_phrases(
-                logits, centred, tokenizer(caption, return_offsets_mapping=True)["offset_mapping"]
-            )
+            logits = pickles.array(members["logits.pyd"])
+            centred = pickles.array(members["boxes.pyd"])
+            offsets = tokenizer(caption, return_offsets_mapping=True)["offset_mapping"]
+            phrases = detected_phrases(logits, centred, offsets)
         except (KeyError, ValueError, UserError) as error:
             skip(skipped, "bad_sample", f"{name}: {error}")
-        else:
-            yield sample(images.among(members), caption, {"phrases": phrases})
+            continue
+        yield sample(image, caption, {"phrases": phrases})
 
 
-FORMATS = {read.__name__: read for read in (coco, grit, refcoco, llava, pyd)}
+# ---------------------------------------------------------------------------------------------------------------------
+# The command
+
+FORMATS = {"coco": coco, "grit": grit, "refcoco": refcoco, "llava": llava, "pyd": pyd}
+
+
+def _convert(args: argparse.Namespace) -> None:
+    write_all(FORMATS[args.format], args)
+
+
+def _add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("format", choices=list(FORMATS))
+    add("source", help="the annotation file; for pyd the shards, and for grit either")
+    add("out", help="the folder or URL that gets the shards")
+    add("--annotations", default="", help="coco, refcoco: the instances file (default: beside the source)")
+    add("--images", default="", help="the folder of images (default: beside the source)")
+    add("--objects", action="store_true", help="coco: also write samples that ask for a category by its name alone")
+    add("--splits", nargs="*", default=[], help="refcoco: the splits to keep (default: every split)")
+    add("--tokenizer", default="google-bert/bert-base-uncased", help="pyd: the tokenizer that the detector used")
+    add("--per_shard", type=int, default=1000, help="samples in each shard")
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
-    )
-    parser.add_argument("format", choices=list(FORMATS))
-    parser.add_argument("source", help="the annotation file; for pyd and grit also shards")
-    parser.add_argument("out", help="the folder or URL that gets the shards")
-    parser.add_argument(
-        "--annotations", default="", help="coco, refcoco: the instances file (default: beside the source)"
-    )
-    parser.add_argument("--images", default="", help="where the images are (default: beside the source)")
-    parser.add_argument("--objects", action="store_true", help="coco: also ask for each category by its name alone")
-    parser.add_argument("--splits", nargs="*", default=[], help="refcoco: keep only these")
-    parser.add_argument("--tokenizer", default="google-bert/bert-base-uncased", help="pyd: the detector's")
-    parser.add_argument("--per_shard", type=int, default=1000, help="samples in each shard")
-    args = parser.parse_args(argv)
-    with exit_on_user_error():
-        write_all(FORMATS[args.format], args)
+    run_converter(__doc__, _add_arguments, _convert, argv)
 
 
 if __name__ == "__main__":

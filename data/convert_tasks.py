@@ -19,150 +19,203 @@ import json
 import os
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from .batching.order import subset
-from .convert import skip
-from .errors import Rejected, UserError, exit_on_user_error
+from .boxes import Box
+from .convert import image_finder, run_converter, shuffled, skip, with_skipped
+from .errors import Rejected, UserError
 from .formats import files, images, layouts, text
 
 Entries = Iterator[dict[str, Any]]
-ANSWERS = 3128  # as many as the original's list has
+ANSWERS = 3128  # the length of the original's list of VQA answers
 
-
-def _finder(args: argparse.Namespace) -> layouts.ImageFinder:
-    return layouts.ImageFinder([args.images]) if args.images else layouts.ImageFinder.beside(args.source)
-
-
-def _embedded(records: Sequence[tuple[str, dict[str, Any]]], skipped: Counter[str]) -> Entries:
-    """Shuffled, since a batch draws on only a few files."""
-    for url, record in (records[i] for i in subset(len(records), 0)):
-        try:
-            yield {"binary": base64.b64encode(images.read_encoded(url)).decode(), **record}
-        except Rejected as rejected:
-            skip(skipped, rejected.reason, rejected.detail)
+# ---------------------------------------------------------------------------------------------------------------------
+# Pre-training: JSON Lines, with each image inside its record
 
 
 def image_records(args: argparse.Namespace, skipped: Counter[str]) -> Entries:
-    items = layouts.read_coco_captions(args.source, _finder(args))
-    return _embedded([(item.image, {"caption": item.answers}) for item in items], skipped)
+    """Each of COCO's images with its captions."""
+    items = layouts.read_coco_captions(args.source, image_finder(args))
+    records = [(item.image, {"caption": item.answers}) for item in items]
+    return _with_images(records, skipped)
 
 
 def region_records(args: argparse.Namespace, skipped: Counter[str]) -> Entries:
-    found = layouts.read_coco_objects(args.source, _finder(args))
-    records = [
-        (url, {"elems": [{"bb": box, "caption": name} for name, box, _ in objects]}) for url, objects in found.items()
-    ]
-    return _embedded(records, skipped)
+    """Each of COCO's images with its boxes. A box's caption is the name of its category."""
+    records = []
+    for url, in_image in layouts.read_coco_objects(args.source, image_finder(args)).items():
+        regions = [{"bb": thing.box, "caption": thing.category} for thing in in_image]
+        records.append((url, {"elems": regions}))
+    return _with_images(records, skipped)
 
 
-def objects(args: argparse.Namespace, _: Counter[str]) -> Entries:
-    """As expressions, the names of the categories that an image has just once."""
-    for url, found in layouts.read_coco_objects(args.source, _finder(args)).items():
-        counts, dets = Counter(name for name, *_ in found), [box for _, box, _ in found]
-        for name, box, (width, height) in found:
-            if counts[name] == 1:
-                yield {"image": url, "text": name, "bbox": box, "width": width, "height": height, "dets": dets}
+def _with_images(records: Sequence[tuple[str, dict[str, Any]]], skipped: Counter[str]) -> Entries:
+    """From pairs of an image's URL and its record: the records, shuffled, each with its image as base64."""
+    for url, record in shuffled(records):
+        try:
+            content = images.read_encoded(url)
+        except Rejected as rejected:
+            skip(skipped, rejected.reason, rejected.detail)
+            continue
+        yield {"binary": base64.b64encode(content).decode(), **record}
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# Downstream tasks: a JSON list, with the images' paths
 
 
 def gallery(args: argparse.Namespace, _: Counter[str]) -> Entries:
-    for item in layouts.read_coco_captions(args.source, _finder(args)):
+    """For evaluation: each of COCO's images with the list of its captions."""
+    for item in layouts.read_coco_captions(args.source, image_finder(args)):
         yield {"image": item.image, "caption": item.answers, "image_id": item.id}
 
 
 def pairs(args: argparse.Namespace, skipped: Counter[str]) -> Entries:
-    return ({**entry, "caption": caption} for entry in gallery(args, skipped) for caption in entry["caption"])
+    """For training: each of COCO's captions with its image."""
+    for entry in gallery(args, skipped):
+        for caption in entry["caption"]:
+            yield {**entry, "caption": caption}
 
 
 def vqa(args: argparse.Namespace, _: Counter[str]) -> Entries:
-    for item in layouts.read_vqa(args.source, args.annotations, _finder(args)):
-        entry = {"image": item.image, "question": item.question, "question_id": item.id, "dataset": "vqa"}
-        yield {**entry, "answer": item.answers} if item.answers else entry
+    for item in layouts.read_vqa(args.source, args.annotations, image_finder(args)):
+        entry: dict[str, Any] = {
+            "image": item.image,
+            "question": item.question,
+            "question_id": item.id,
+            "dataset": "vqa",
+        }
+        if item.answers:
+            entry["answer"] = item.answers
+        yield entry
 
 
 def answers(args: argparse.Namespace, _: Counter[str]) -> Iterator[str]:
-    counts = Counter(answer for given in layouts.read_vqa_answers(args.source).values() for answer in given)
+    """VQA's most common answers, among which the model chooses."""
+    counts: Counter[str] = Counter()
+    for given in layouts.read_vqa_answers(args.source).values():
+        counts.update(given)
     return (answer for answer, _ in counts.most_common(ANSWERS))
 
 
 def refcoco(args: argparse.Namespace, _: Counter[str]) -> Entries:
     """Each entry's "dets" are the boxes of all expressions about its image: true boxes, not a detector's."""
-    finder, refs = _finder(args), layouts.read_expressions(args.source, args.annotations)
-    candidates: dict[str, list[Any]] = {}
+    finder = image_finder(args)
+    refs = layouts.read_expressions(args.source, args.annotations)
+    candidates: dict[str, list[Box]] = {}
     for ref in refs:
-        known = candidates.setdefault(ref["file_name"], [])
-        known += [ref["bbox"]] if ref["bbox"] not in known else []
+        in_image = candidates.setdefault(ref["file_name"], [])
+        if ref["bbox"] not in in_image:
+            in_image.append(ref["bbox"])
+
     for ref in refs:
+        if args.splits and ref["split"] not in args.splits:
+            continue
         truth = {field: ref[field] for field in ("ref_id", "bbox", "height", "width", "split")}
-        for sentence in ref["sentences"] if not args.splits or ref["split"] in args.splits else []:
+        for sentence in ref["sentences"]:
             image = finder.find(ref["file_name"], args.source)
             yield {"image": image, "text": sentence, **truth, "dets": candidates[ref["file_name"]]}
 
 
+def objects(args: argparse.Namespace, _: Counter[str]) -> Entries:
+    """Like refcoco, from COCO's boxes. The expressions are the names of the categories that an image has just once."""
+    for url, in_image in layouts.read_coco_objects(args.source, image_finder(args)).items():
+        counts = Counter(thing.category for thing in in_image)
+        candidates = [thing.box for thing in in_image]
+        for category, box, (width, height) in in_image:
+            if counts[category] == 1:
+                truth = {"bbox": box, "width": width, "height": height}
+                yield {"image": url, "text": category, **truth, "dets": candidates}
+
+
 def nlvr2(args: argparse.Namespace, skipped: Counter[str]) -> Entries:
-    """The first NLVR has one drawn picture for each statement; it stands for both."""
+    """Statements about two images. It also reads the first NLVR, whose one drawn picture then stands for both."""
     folder = args.images or files.join(os.path.dirname(args.source) or ".", "images")
+    split, _, _ = files.basename(args.source).partition(".")
     absent = 0
     for where, row in text.read_records(args.source):
-        sentence, label, name = (text.pick(row, [field], where) for field in ("sentence", "label", "identifier"))
-        split, directory = files.basename(args.source).split(".")[0], str(row.get("directory", ""))
-        if "structured_rep" in row:
-            urls = [files.join(folder, directory, f"{split}-{name}-0.png")] * 2
+        sentence = text.pick(row, ["sentence"], where)
+        label = text.pick(row, ["label"], where)
+        identifier = text.pick(row, ["identifier"], where)
+        directory = str(row.get("directory", ""))
+        if "structured_rep" in row:  # the first NLVR
+            left = right = files.join(folder, directory, f"{split}-{identifier}-0.png")
         else:
-            stem = re.sub(r"-\d+$", "", str(name))
-            urls = [files.join(folder, *filter(None, [split, directory]), f"{stem}-img{i}.png") for i in range(2)]
-        absent += not files.exists(urls[0])
-        yield {"images": urls, "sentence": sentence, "label": str(label).capitalize()}
+            pair_name = re.sub(r"-\d+$", "", str(identifier))  # the last number tells a pair's statements apart
+            subfolders = [name for name in (split, directory) if name]
+            left = files.join(folder, *subfolders, f"{pair_name}-img0.png")
+            right = files.join(folder, *subfolders, f"{pair_name}-img1.png")
+        if not files.exists(left):
+            absent += 1
+        yield {"images": [left, right], "sentence": sentence, "label": str(label).capitalize()}
     if absent:
         print(f"warning: the images of {absent} entries are not in {folder}")
 
 
-FORMATS: dict[str, Any] = {"images": image_records, "regions": region_records}
-FORMATS.update({read.__name__: read for read in (pairs, gallery, vqa, answers, refcoco, objects, nlvr2)})
+# ---------------------------------------------------------------------------------------------------------------------
+# The command
+
+FORMATS: dict[str, Callable[[argparse.Namespace, Counter[str]], Iterator[Any]]] = {
+    "images": image_records,
+    "regions": region_records,
+    "pairs": pairs,
+    "gallery": gallery,
+    "vqa": vqa,
+    "answers": answers,
+    "refcoco": refcoco,
+    "objects": objects,
+    "nlvr2": nlvr2,
+}
 
 
-def _relative(entry: Any, root: str) -> Any:
-    def path(url: str) -> str:
-        if not files.is_local(url):
-            return url.removeprefix(root.rstrip("/") + "/") if root else url
+def _written_path(url: str, root: str) -> str:
+    """An image's path as it is written: relative to `root`, or absolute if there is no root."""
+    if files.is_local(url):
         return os.path.relpath(url, root) if root else os.path.abspath(url)
+    return url.removeprefix(root.rstrip("/") + "/") if root else url
 
-    if isinstance(entry, dict) and "binary" not in entry:
-        entry.update(
-            {"image": path(entry["image"])} if "image" in entry else {"images": list(map(path, entry["images"]))}
-        )
-    return entry
+
+def _as_line(entry: dict[str, Any] | str, root: str) -> bytes:
+    if isinstance(entry, dict) and "image" in entry:
+        entry["image"] = _written_path(entry["image"], root)
+    if isinstance(entry, dict) and "images" in entry:
+        entry["images"] = [_written_path(url, root) for url in entry["images"]]
+    return json.dumps(entry).encode() + b"\n"
 
 
 def convert(args: argparse.Namespace) -> None:
+    """Write one entry a line: as JSON Lines for pre-training, and otherwise as a JSON list."""
+    read = FORMATS[args.format]
+    is_list = args.format not in ("images", "regions")
     skipped: Counter[str] = Counter()
-    is_lines, count = args.format in ("images", "regions"), 0
+    count = 0
     with files.create(args.out) as file:
-        for count, entry in enumerate(FORMATS[args.format](args, skipped), 1):
-            before = "" if is_lines else "[" if count == 1 else ","
-            file.write(f"{before}{json.dumps(_relative(entry, args.image_root))}\n".encode())
+        for entry in read(args, skipped):
+            if is_list:
+                file.write(b"," if count else b"[")
+            file.write(_as_line(entry, args.image_root))
+            count += 1
         if not count:
             raise UserError(f"no usable entries in {args.source}")
-        file.write(b"" if is_lines else b"]\n")
-    print(f"wrote {count} entries to {args.out}" + "".join(f"; skipped {n} ({why})" for why, n in skipped.items()))
+        if is_list:
+            file.write(b"]\n")
+    print(with_skipped(f"wrote {count} entries to {args.out}", skipped))
+
+
+def _add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("format", choices=list(FORMATS))
+    add("source", help="the official file")
+    add("out", help="the file or URL to write")
+    add("--annotations", default="", help="vqa: the answers. refcoco: instances.json (default: beside the source)")
+    add("--images", default="", help="the folder of images (default: beside the source)")
+    add("--image_root", default="", help="write image paths relative to this folder (default: absolute paths)")
+    add("--splits", nargs="*", default=[], help="refcoco: the splits to keep (default: every split)")
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
-    )
-    parser.add_argument("format", choices=list(FORMATS))
-    parser.add_argument("source", help="the official file")
-    parser.add_argument("out", help="the file or URL to write")
-    parser.add_argument(
-        "--annotations", default="", help="vqa: the answers; refcoco: default, instances.json beside it"
-    )
-    parser.add_argument("--images", default="", help="where the images are (default: beside the official file)")
-    parser.add_argument("--image_root", default="", help="write image paths relative to this (default: absolute ones)")
-    parser.add_argument("--splits", nargs="*", default=[], help="refcoco: keep only these")
-    with exit_on_user_error():
-        convert(parser.parse_args(argv))
+    run_converter(__doc__, _add_arguments, convert, argv)
 
 
 if __name__ == "__main__":
