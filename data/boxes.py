@@ -82,8 +82,9 @@ def suppress(corners: np.ndarray, limit: float) -> list[int]:
     import torch
     from torchvision.ops import nms
 
-    ranked = torch.from_numpy(corners.astype(np.float64))
-    scores = torch.arange(len(ranked), 0, -1, dtype=torch.float64)
+    float_type = np.result_type(corners, np.float32)  # nms takes no integers
+    ranked = torch.from_numpy(corners.astype(float_type))
+    scores = torch.arange(len(ranked), 0, -1, dtype=ranked.dtype)
     return nms(ranked, scores, limit).tolist()
 
 
