@@ -39,6 +39,17 @@ def pytest_runtest_setup(item):
                 pytest.skip(f"{model} cannot be downloaded")
 
 
+def pytest_terminal_summary(terminalreporter):
+    """A run without the fixtures passes too, so say what it has not checked."""
+    reasons = [str(report.longrepr) for report in terminalreporter.stats.get("skipped", [])]
+    count = sum("NANORECIPES_FIXTURES" in reason for reason in reasons)
+    if count:
+        terminalreporter.section("not checked", yellow=True)
+        terminalreporter.line(f"{count} tests were skipped because {harness.FIXTURES} lacks their files.")
+        terminalreporter.line("They compare with the original projects' stored outputs, or run on real data.")
+        terminalreporter.line("docs/developing.md says what is checked without them.")
+
+
 @pytest.fixture(scope="session", params=list(harness.RECIPES))
 def recipe(request):
     return harness.RECIPES[request.param]

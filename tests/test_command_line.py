@@ -3,6 +3,7 @@
 import dataclasses
 import importlib
 import json
+import re
 import shutil
 import struct
 import subprocess
@@ -28,6 +29,14 @@ def test_help_documents_every_field_and_imports_nothing_heavy(recipe):
     comments = {name: comment.help for name, comment in fields.comments(module.Config).items()}
     for field in dataclasses.fields(module.Config):
         assert f"--{field.name} " in result.stdout and comments.get(field.name), field.name
+
+
+def test_the_short_help_has_the_common_flags_in_groups_and_three_commands(recipe):
+    output = Job(recipe.module, "--help").succeeds().output
+    shown = [line.split()[0] for line in output.splitlines() if line.startswith("  --")]
+    assert 20 <= len(shown) <= 45 and {"--out_dir", "--steps", "--lr", recipe.data_flag} <= set(shown)
+    assert "\nHardware:\n" in output and "--help_all" in output
+    assert len(re.findall(rf"^    .*{recipe.module}\.py", output, re.MULTILINE)) == 3
 
 
 @pytest.mark.parametrize(

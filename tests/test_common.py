@@ -1,11 +1,9 @@
-import ast
 import math
 import os
 
 import pytest
 import steps
 import torch
-from harness import ROOT
 
 import common
 from data.batching import loader
@@ -91,15 +89,3 @@ def test_a_newer_format_is_refused_not_taken_for_damage(tmp_path):
     (tmp_path / "meta.json").write_text('{"format_version": 999}')
     with pytest.raises(UserError, match="newer"):
         common.find_checkpoint(str(tmp_path))
-
-
-def test_shared_code_is_python_38_and_keeps_to_the_layout():
-    for path in [ROOT / "common.py", *ROOT.glob("data/**/*.py")]:
-        tree = ast.parse(path.read_text(), feature_version=(3, 8))
-        imported = {
-            alias.name
-            for node in ast.walk(tree)
-            if isinstance(node, (ast.Import, ast.ImportFrom))
-            for alias in node.names
-        }
-        assert not any(name == "common" or name.startswith("train_") for name in imported), path

@@ -128,12 +128,18 @@ def test_the_manual_names_only_files_and_flags_that_exist():
     import importlib
 
     modules = [importlib.import_module(recipe.module) for recipe in RECIPES.values()]
-    known = {name for module in modules for name in [*vars(module.Config()), *module.OLD_FLAGS]}
+    known = {name for module in modules for name in vars(module.Config())}
+    for name in ("flamingo", "mae", "xvlm", "lora"):
+        known.update(importlib.import_module(f"data.{name}.flags").OLD_FLAGS)
     for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
         content = page.read_text().replace("\\\n", " ")
         for target in re.findall(r"\]\((?!http)([^)#]+)", content):
             assert (page.parent / target).exists(), f"{page.name}: {target}"
-        for path in re.findall(r"\b(?:launch|tests)/[\w/.]*\w", content):
+        for path in re.findall(r"(?<![\w/])(?:(?:launch|tests)/[\w/.]*\w|data/[\w/]*\.py)", content):
             assert (ROOT / path).exists(), f"{page.name}: {path}"
         for command in re.findall(r"train_\w+\.py( --[^\n`#]*)", content):
-            assert {flag.replace("-", "_") for flag in re.findall(r" --([\w-]+)", command)} <= {*known, "help"}, command
+            assert {flag.replace("-", "_") for flag in re.findall(r" --([\w-]+)", command)} <= {
+                *known,
+                "help",
+                "help_all",
+            }, command
