@@ -42,10 +42,11 @@ start() {
 
 # start_ranks TORCHRUN_OPTIONS... -- FLAGS...: torchrun, with time for the ranks to save when it is told to stop.
 start_ranks() {
-    local options=()
+    local options=() flags=() flag
     while [[ $1 != -- ]]; do options+=("$1") && shift; done
     export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-600}
-    start "$INTERPRETER" -m torch.distributed.run "${options[@]}" -- "$SCRIPT" "${@:2}"
+    for flag in "${@:2}"; do flags+=("${flag//\$\$/\$\$\$\$}"); done # torchrun turns $$ into $
+    start "$INTERPRETER" -m torch.distributed.run "${options[@]}" -- "$SCRIPT" ${flags[@]+"${flags[@]}"}
 }
 
 # The GPUs that this job may use, between commas.

@@ -54,6 +54,20 @@ def test_site_settings():
     ]
 
 
+def test_dollar_signs_survive_torchrun():
+    from torch.distributed.elastic.utils import macros
+
+    command = dry("gpu_node.sh", "lora", "--prompt", "$, $$ or $$$", CUDA_VISIBLE_DEVICES="0,1")
+    assert macros.substitute(command, "0")[-1] == "$, $$ or $$$"
+
+
+@pytest.mark.parametrize("given", [["--out_dir", "a b/"], ["--work_dir=a b"]])
+def test_a_sweep_stays_within_the_folder_that_is_given(given):
+    command = dry("sweep.sbatch", "lora", *given, "--seed", "1", SLURM_ARRAY_TASK_ID="1")
+    assert command[-6:] == ["--seed", "1", "--lr", "3e-4", "--out_dir", "a b/lr-3e-4"]
+    assert "VALUES" in launch("sweep.sbatch", "lora", "--lr", "1", DRY_RUN="1").stderr
+
+
 @pytest.mark.parametrize(("dist", "gpus"), [("1", "2,3,4,5,6"), ("f4", "2,3,4,5"), ("l4", "3,4,5,6"), ("gpu1", "3")])
 def test_the_original_xvlm_launchers_command_line(dist, gpus):
     command = dry("xvlm.sh", "--task", "vqa", "--dist", dist, "--output_dir", "a b", CUDA_VISIBLE_DEVICES="2,3,4,5,6")
