@@ -62,3 +62,6 @@ def exit_on_user_error() -> Iterator[None]:
     except (UserError, Rejected) as error:
         print(f"error: {error}", file=sys.stderr, flush=True)
         raise SystemExit(1) from None
+    except KeyboardInterrupt:
+        print("interrupted", file=sys.stderr, flush=True)
+        raise SystemExit(130) from None

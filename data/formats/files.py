@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import errno
 import io
+import json
 import math
 import os
 import shutil
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 Range = Tuple[str, Optional[int], Optional[int]]  # the arguments of `read_bytes`: url, start and end
 
+CONTENTS = ".contents.json"  # in a folder of the cache: the size of each of its files
 RETRY_DELAYS = (0.5, 2.0, 8.0)  # seconds before each further try of what failed
 OUTAGE_SECONDS = 600  # the default of $NANORECIPES_OUTAGE_SECONDS: the wait for a server that has answered before
 LASTING = (FileNotFoundError, IsADirectoryError, NotADirectoryError, PermissionError)  # errors that are not retried
@@ -405,19 +407,59 @@ def _upload(fs: AbstractFileSystem, draft: Path, path: str) -> None:
 
 @contextmanager
 def create_folder(folder: Path) -> Iterator[Path]:
-    """Fill a local folder that appears whole. Of several processes that race, the first to finish wins."""
+    """Fill a local folder that appears whole, or mend one that is not. Processes that race must write the same."""
     draft = folder.with_name(_draft_name())
     with writing(str(folder)):
         draft.mkdir(parents=True)
         try:
             yield draft
+            sizes = {str(path.relative_to(draft)): path.stat().st_size for path in draft.rglob("*") if path.is_file()}
+            (draft / CONTENTS).write_text(json.dumps(sizes))
             try:
                 draft.rename(folder)
             except OSError:
                 if not folder.is_dir():
                     raise
+                if not is_whole(folder):
+                    _move_into(folder, draft, [CONTENTS, *sizes])  # the list first: it tells if we are killed
         finally:
             shutil.rmtree(draft, ignore_errors=True)
+
+
+def _move_into(folder: Path, draft: Path, names: list[str]) -> None:
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        os.replace(draft / name, folder / name)
+
+
+def is_whole(folder: Path) -> bool:
+    """Whether a folder of `create_folder` has all its files. The cleaner of a scratch disk leaves empty folders."""
+    if not (folder / CONTENTS).exists():  # release 0.1.0 wrote no list
+        return folder.is_dir() and all(subfolders or names for _, subfolders, names in os.walk(folder))
+    try:
+        sizes = json.loads((folder / CONTENTS).read_text())
+        return all((folder / name).stat().st_size == size for name, size in sizes.items())
+    except (OSError, ValueError):
+        return False
+
+
+def move(url: str, target: str) -> None:
+    """Give a file or a folder another name in the same storage."""
+    with writing(target):
+        if is_local(url):
+            Path(locate(target).path).parent.mkdir(parents=True, exist_ok=True)
+            os.rename(locate(url).path, locate(target).path)
+        elif _is_object_store(locate(url).fs) and is_dir(url):  # it has no folders to rename
+            for name in names_in(url):
+                move(join(url, name), join(target, name))
+        else:
+            _retrying(url, lambda fs, path: _rename(fs, path, locate(target).path))
+
+
+def _rename(fs: AbstractFileSystem, path: str, target: str) -> None:
+    if not _is_object_store(fs):
+        fs.makedirs(target.rpartition("/")[0], exist_ok=True)
+    fs.mv(path, target, recursive=fs.isdir(path))
 
 
 def remove(url: str) -> None:

@@ -20,6 +20,7 @@ from . import files
 
 MAX_LINE = 64 << 20  # characters in one line of a line-based file
 MAX_DOCUMENT = 2 << 30  # bytes in a file that has to be parsed whole
+MAX_YAML = 16 << 20  # characters in a YAML file's values, with every alias written out
 HEADER_ROWS = 20  # a CSV header is looked for this far down
 UNDECODED = re.compile("[\udc80-\udcff]")  # what errors="surrogateescape" makes of bytes that are not text
 
@@ -137,11 +138,34 @@ def _entries_of_lines(url: str) -> Iterator[tuple[str, Any]]:
             yield f"{url}, line {number}", _parse_json(line, url, number)
 
 
-def read_yaml(url: str) -> dict[str, Any]:
+def _expanded_size(node: Any, known: dict[int, int]) -> int:
+    """Of a YAML node. An alias is the very node that it stands for, so each is measured once."""
+    if isinstance(node, tuple):  # a mapping's key and value
+        return sum(_expanded_size(part, known) for part in node)
+    if isinstance(node.value, str):
+        return 1 + len(node.value)
+    if id(node) not in known:
+        known[id(node)] = 1 + sum(_expanded_size(child, known) for child in node.value)
+    return known[id(node)]
+
+
+def read_yaml(url: str, as_text: bool = False) -> dict[str, Any]:
+    """With `as_text`, words such as `no`, `007` and `1.10` stay as they are written."""
     import yaml
 
+    class Loader(yaml.SafeLoader):
+        def construct_document(self, node: yaml.Node) -> Any:
+            if _expanded_size(node, {}) > MAX_YAML:
+                raise UserError(f"{url}: over {MAX_YAML >> 20} MiB once its aliases are written out")
+            return super().construct_document(node)
+
+    if as_text:
+        for kind in ("bool", "int", "float", "timestamp"):
+            Loader.add_constructor(f"tag:yaml.org,2002:{kind}", lambda _, node: node.value)
     try:
-        content = yaml.safe_load(read_text(url))
+        content = yaml.load(read_text(url), Loader)
+    except RecursionError:
+        raise UserError(f"{url}: YAML is nested too deeply, or an alias holds itself") from None
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         where = f"{url}, line {mark.line + 1}" if mark else url

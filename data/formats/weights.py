@@ -11,6 +11,7 @@ import pathlib
 import pickle
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import IO, Any, cast
@@ -22,6 +23,7 @@ from torch import Tensor, nn
 from ..console import say
 from ..errors import UserError, first_line, some
 from . import files, pickles
+from .fingerprints import Fingerprint
 
 MODEL_FILES = ("model.safetensors", "pytorch_model.bin")
 HARMLESS = [argparse.Namespace, pathlib.PosixPath]  # what training scripts save beside their weights
@@ -185,15 +187,19 @@ def preprocessing(name: str, local_files_only: bool) -> dict[str, Any]:
 
 
 def fingerprint(weights: Iterable[Tensor]) -> str:
-    """A short hash of frozen weights, which checkpoints leave out. It ignores their names and their order."""
-    digests = []
-    for tensor in weights:
-        stride = max(1, tensor.numel() // 256)  # a few hundred values are enough to tell two models apart
-        sample = tensor.detach().flatten()[::stride]
-        content = sample.float().cpu().numpy().tobytes()
-        digests.append(hashlib.sha256(content).digest())
-    digest = hashlib.sha256(b"".join(sorted(digests))).hexdigest()
-    return f"weights {digest[:12]}"
+    """A short hash of every value of frozen weights, which checkpoints leave out. It ignores names and order."""
+    tensors = [tensor.detach().flatten() for tensor in weights]
+    samples = [tensor[:: max(1, len(tensor) // 256)] for tensor in tensors]
+    return Fingerprint(f"all weights {_hash_of(tensors)}", former=f"weights {_hash_of(samples)}")
+
+
+def _hash_of(tensors: list[Tensor]) -> str:
+    def digest(tensor: Tensor) -> bytes:
+        return hashlib.sha256(tensor.float().cpu().contiguous().numpy().data).digest()
+
+    with ThreadPoolExecutor(torch.get_num_threads()) as threads:  # hashlib works outside the interpreter's lock
+        digests = sorted(threads.map(digest, tensors))
+    return hashlib.sha256(b"".join(digests)).hexdigest()[:12]
 
 
 def load_weights(
