@@ -21,7 +21,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from datetime import timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Dict, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Dict, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -37,7 +37,7 @@ if TYPE_CHECKING or not __package__:  # a plain file in a clone
     from data.console import has_terminal, local_rank, rank, say, track, world_size
     from data.errors import UserError, blame, some
     from data.formats import files
-    from data.run import checkpoints, fields, locks, metrics
+    from data.run import checkpoints, effects, fields, folders, locks, metrics, mishaps
     from data.run.fields import AnyConfig
 else:  # installed as nanorecipes
     from .data import former
@@ -46,7 +46,7 @@ else:  # installed as nanorecipes
     from .data.console import has_terminal, local_rank, rank, say, track, world_size
     from .data.errors import UserError, blame, some
     from .data.formats import files
-    from .data.run import checkpoints, fields, locks, metrics
+    from .data.run import checkpoints, effects, fields, folders, locks, metrics, mishaps
     from .data.run.fields import AnyConfig
 
 T = TypeVar("T")
@@ -67,14 +67,31 @@ def started(
         os.environ.update(HF_HUB_OFFLINE="1", WANDB_MODE="offline")
     for folder, write in demos.items():
         is_named = any(str(folder) in str(value) for value in vars(cfg).values())
-        if is_named and not folder.exists():
+        if is_named and not files.is_whole(folder):
             write()  # before the ranks meet: afterwards, transformers saves a model only on rank 0
     with ExitStack() as stack:
+        stack.enter_context(effects.watching(type(cfg)))
+        stack.enter_context(mishaps.explained(cfg))
         stop = stack.enter_context(StopRequest(cfg.out_dir, listen=cfg.mode == "train"))
         device = stack.enter_context(processes(device_name or cfg.device, **meeting))
+        if cfg.mode == "train":
+            on_rank_0(lambda: folders.require_trainable(cfg.out_dir))
         stack.enter_context(exclusive(cfg.out_dir, cfg.mode))
         cfg.precision = pick_precision(cfg.precision, device)
-        yield device, stop
+        try:
+            yield device, stop
+        except _StoppedWhileScoring:
+            on_rank_0(lambda: files.remove(stop.file))  # that request has been honoured
+            _unfinished("stopped during the final scoring; the same command finishes it")
+        else:
+            _conclude_command(cfg, stop)
+
+
+def _conclude_command(cfg: AnyConfig, stop: StopRequest) -> None:
+    if cfg.mode != "train" and rank() == 0 and folders.recorded_config(cfg.out_dir) == {}:
+        metrics.write_config(cfg.out_dir, fields.as_json(cfg))  # whose results these are
+    if not stop.was_agreed:  # a run that was stopped has not come to all of its flags
+        effects.report(cfg)
 
 
 def _pick_device(name: str, index: int) -> torch.device:
@@ -174,22 +191,30 @@ def on_rank_0(work: Callable[[], T]) -> T:
 class StopRequest:
     """Within `with`, SIGTERM, SIGUSR1 and Ctrl-C only raise a flag, as does a STOP file in the run's folder."""
 
+    final_scoring: ClassVar[StopRequest | None] = None  # the request that may cut `measure` short
+
     def __init__(self, out_dir: str, listen: bool = True) -> None:
         self.file = files.join(out_dir, "STOP")
         self.signals = loader.STOP_SIGNALS if listen else ()
         self.signalled_at: float | None = None
         self.looked_at = -math.inf
         self.file_seen = False
+        self.was_agreed = False  # all ranks know of it
 
     def __enter__(self) -> StopRequest:
         self.handlers = {number: signal.signal(number, self._note) for number in self.signals}
         return self
 
     def __exit__(self, *_: object) -> None:
+        StopRequest.final_scoring = None
         self.release()
 
+    def begin_final_scoring(self) -> None:
+        """Everything is saved, so from here on a request need not wait for the end of an evaluation."""
+        StopRequest.final_scoring = self
+
     def release(self) -> None:
-        """Give the signals their usual meaning back, once there is nothing left to save."""
+        """Give the signals their usual meaning back."""
         if self.signalled_at is None:  # otherwise keep them: a launcher may send its signal twice
             for number, handler in self.handlers.items():
                 signal.signal(number, handler)
@@ -198,7 +223,7 @@ class StopRequest:
         if self.signalled_at is None:
             self.signalled_at = time.monotonic()
             if number == signal.SIGINT and rank() == 0:
-                os.write(2, b"\nsaving after this update; press Ctrl-C again to quit without saving\n")
+                os.write(2, b"\nstopping, with a checkpoint; press Ctrl-C again to quit without one\n")
         elif number == signal.SIGINT and time.monotonic() > self.signalled_at + 1:
             raise SystemExit(130)
 
@@ -212,9 +237,17 @@ class StopRequest:
         return self.file_seen or asked_by_launcher or self.signalled_at is not None
 
 
+class _StoppedWhileScoring(Exception):
+    """Raised on all ranks together."""
+
+
 def stopped(step: int, checkpoint_folder: str) -> None:
+    _unfinished(f"stopped after update {step}; the same command goes on from {checkpoint_folder}")
+
+
+def _unfinished(message: str) -> None:
     """Tell the user, and a launcher that asks, that the run has more to do."""
-    say(f"stopped after update {step}; the same command goes on from {checkpoint_folder}")
+    say(message)
     if rank() == 0 and "NANORECIPES_UNFINISHED_FILE" in os.environ:
         files.write_bytes(os.environ["NANORECIPES_UNFINISHED_FILE"], b"")
 
@@ -418,6 +451,7 @@ class Progress:
     failures: int = 0  # non-finite updates in a row
     stopping: bool = False  # a rank has asked to stop
     best: float | None = None  # the best validation score so far, in a recipe that keeps its best weights
+    judged_by: Any = None  # the validation data that this score is of
 
     def loss_scale(self, precision: str) -> float:
         """What the loss is multiplied by, so that small gradients survive in fp16."""
@@ -501,6 +535,8 @@ def agree(progress: Progress, shares: Tensor, tallies: Sequence[Tally], stop: St
 
     wishes_to_stop, *counts = totals[len(shares) :]
     progress.stopping = wishes_to_stop > 0
+    if stop is not None:
+        stop.was_agreed = progress.stopping
     for key, count in zip(Tally.KEYS, counts):
         progress.counts[key] = progress.counts.get(key, 0) + int(count)
     progress.counts.setdefault("skipped_updates", 0)
@@ -609,9 +645,15 @@ def measure(
     """
     mine = requests[rank() :: world_size()]
     loading = loader.prefetch(build, mine, workers, device) if build else nullcontext(iter(mine))
+    my_results = []
     with loading as inputs:
-        my_results = [work(item) for item in track(inputs, label, len(mine))]
+        for item in track(inputs, label, len(mine)):
+            if StopRequest.final_scoring and StopRequest.final_scoring.pending():
+                break
+            my_results.append(work(item))
     by_rank = gather([my_results])
+    if sum(map(len, by_rank)) < len(requests):
+        raise _StoppedWhileScoring
     return [by_rank[number % world_size()][number // world_size()] for number in range(len(requests))]
 
 
@@ -678,26 +720,49 @@ def find_start(
 
     What is no checkpoint of ours goes to `open_theirs`, which returns (file, content) or raises a UserError.
     """
-    for place in places:
-        if not place.path:
-            continue
+    named = [place for place in places if place.path]
+    for number, place in enumerate(named, 1):
         with blame(place.flag):
-            ours = find_checkpoint(files.join(place.path, "best")) if place.best else None
-            ours = ours or find_checkpoint(place.path)
-            if ours:
-                folder, meta = ours
-                return Start(folder, place.resume, meta)
-            if (place.flag, place.path) != ("out_dir", cfg.out_dir):
-                file, content = open_theirs(place.path)
-                return Start(file, place.resume, theirs=content)
+            start = _start_at(place, cfg, open_theirs)
+        if start:
+            _announce(start, cfg, passed_over=named[number:])
+            return start
     if needs_weights and cfg.mode != "train":
         raise UserError(f"--mode {cfg.mode} needs weights, and {cfg.out_dir} has none; give --out_dir or --init")
     return Start()
 
 
-def find_checkpoint(path: str) -> tuple[str, dict[str, Any]] | None:
+def _start_at(place: Place, cfg: AnyConfig, open_theirs: Callable[[str], tuple[str, Any]]) -> Start | None:
+    weights_only = not (place.resume and cfg.mode == "train")
+    ours = find_checkpoint(files.join(place.path, "best"), weights_only) if place.best else None
+    ours = ours or find_checkpoint(place.path, weights_only)
+    if ours:
+        folder, meta = ours
+        return Start(folder, place.resume, meta)
+    if (place.flag, place.path) == ("out_dir", cfg.out_dir):
+        return None
+    file, content = open_theirs(place.path)
+    return Start(file, place.resume, theirs=content)
+
+
+def _announce(start: Start, cfg: AnyConfig, passed_over: Sequence[Place]) -> None:
+    """Say which weights are taken, which are not, and what this command has set otherwise than their run."""
+    resumes = start.resume and cfg.mode == "train"
+    then = start.meta["config"] if start.meta else {}
+    if not resumes:  # or `Checkpointer.restore` says it
+        say(f"weights: {start.path}")
+    for place in passed_over:
+        is_same_command = resumes and then.get(place.flag) == place.path
+        if place.flag != "out_dir" and not is_same_command:
+            say(f"note: --{place.flag} {place.path} has no effect, since {start.path} comes first")
+    changes = effects.changes(cfg, then, all_given=resumes)
+    if changes:
+        say(f"note: unlike in the run of {start.path}, {changes}")
+
+
+def find_checkpoint(path: str, weights_only: bool = False) -> tuple[str, dict[str, Any]] | None:
     """(folder, meta.json) of the newest undamaged checkpoint that `path` holds or is."""
-    return on_rank_0(lambda: checkpoints.newest_sound(path))
+    return on_rank_0(lambda: checkpoints.newest_sound(path, weights_only))
 
 
 class Checkpointer:
@@ -727,10 +792,13 @@ class Checkpointer:
                 self.names.update(norm.state_dict(prefix=f"{name}."))
         self.folder = ""  # of the latest checkpoint
 
-    def restore(self, start: Start) -> Progress:
-        """The optimizers' state and the place in the run, if `start` is a checkpoint to resume. The model is loaded."""
+    def restore(self, start: Start, judged_by: Any = None) -> Progress:
+        """The optimizers' state and the place in the run, if `start` is a checkpoint to resume. The model is loaded.
+
+        A recipe that keeps its best weights gives, as `judged_by`, JSON values that identify its validation data.
+        """
         if not (start.resume and start.meta):
-            return Progress()
+            return Progress(judged_by=judged_by)
         now = _class_names(self.optimizers)
         then = start.meta.get("optimizers", now)
         if sorted(then) != sorted(now):
@@ -740,7 +808,15 @@ class Checkpointer:
             )
         load_optimizer(self.optimizers, self.model, checkpoints.read(start.path, "optimizer"))
         say(f"resuming from {start.path} after update {start.meta['step']}")
-        return Progress(**start.meta["progress"])
+        progress = Progress(**start.meta["progress"])
+        if judged_by is None or progress.step >= self.cfg.steps:  # no new score will be compared with the best one
+            return progress
+        if progress.best is not None and progress.judged_by not in (None, judged_by):
+            say("the validation data has changed, so the best weights are chosen anew")
+            on_rank_0(lambda: folders.set_aside(self.cfg.out_dir, ["best"]))
+            progress.best = None
+        progress.judged_by = judged_by
+        return progress
 
     def save(self, progress: Progress, log: Log) -> None:
         log.flush()
@@ -854,6 +930,8 @@ def save_checkpoint(
             checkpoints.write(folder, groups, meta)
             if not progress.failures:  # while updates fail, the older checkpoints may be the only good ones
                 checkpoints.prune(run, progress.step, keep, milestone)
+            if not optimizer:  # a start that was killed may have left best weights of a later step
+                checkpoints.remove_later(run, progress.step)
     except UserError as error:
         problem = str(error)
         with suppress(UserError, OSError):
@@ -892,6 +970,9 @@ def load_optimizer(
 # Logging
 
 
+MAX_EMPTY_UPDATES = 20  # a run whose first updates all lack a gradient ends after so many
+
+
 def _brief(row: Mapping[str, Any]) -> str:
     return "  ".join(f"{key} {value:.4g}" for key, value in row.items())
 
@@ -917,6 +998,7 @@ class Log:
         self.old_names = old_names
         self.named: set[str] = set()  # corrupt samples already reported by this rank
         self.warned_of_cuts = False
+        self.has_learnt = progress.step >= MAX_EMPTY_UPDATES
         self.drawn_at = time.monotonic()
         on_rank_0(self._open)
         progress.stopping = False
@@ -925,12 +1007,22 @@ class Log:
         self._restart_meters()
 
     def _open(self) -> None:
-        config = fields.as_json(self.cfg)
-        metrics.write_config(self.cfg.out_dir, {**config, "world_size": world_size()})
-        if self.progress.step < self.cfg.steps:
-            files.remove(files.join(self.cfg.out_dir, "DONE"))
+        cfg = self.cfg
+        config = fields.as_json(cfg)
+        if not checkpoints.committed(cfg.out_dir):
+            folders.clear_for_new_run(cfg.out_dir)
+        has_updates_left = self.progress.step < cfg.steps
+        if has_updates_left or not folders.recorded_config(cfg.out_dir):
+            metrics.write_config(cfg.out_dir, {**config, "world_size": world_size()})
+        if has_updates_left:
+            files.remove(files.join(cfg.out_dir, "DONE"))
+        else:
+            say(f"all {cfg.steps} updates have been made. To train on, raise --steps; for a new run, change --out_dir")
+        if has_updates_left and (getattr(cfg, "warmup_steps", None) or 0) >= cfg.steps:
+            say(f"warning: the run ends within its {cfg.warmup_steps:g} --warmup_steps, and never reaches --lr")
         if self.progress.stopping:  # that request has been honoured
-            files.remove(files.join(self.cfg.out_dir, "STOP"))
+            files.remove(files.join(cfg.out_dir, "STOP"))
+        effects.note_used(type(cfg), *metrics.flags_used(config))
         self.records = metrics.Records(config, self.progress.step, say)
 
     def _restart_meters(self) -> None:
@@ -965,17 +1057,30 @@ class Log:
             self.warned_of_cuts = True
             cut = gather([tally.cut for tally in tallies if tally.cut])
             example = f", such as {cut[0]}" if cut else ""
-            say(f"warning: rows longer than the token limit are cut{example}; metrics.jsonl counts them as cut_rows")
+            say(f"warning: rows longer than {self._limits()} are cut{example}; metrics.jsonl counts them as cut_rows")
         check_corruption(self.progress.counts, max_corrupt_rate)
+
+    def _limits(self) -> str:
+        return fields.stated(self.cfg, "Length", among=effects.read(type(self.cfg))) or "the token limit"
+
+    def _require_gradients(self, row: Mapping[str, float]) -> None:
+        """Stop a run that, from its start, has had nothing to learn from."""
+        self.has_learnt = self.has_learnt or row.get("grad_norm") != 0
+        if not self.has_learnt and self.progress.step >= min(self.cfg.steps, MAX_EMPTY_UPDATES):
+            cause = "the data has no targets, or every loss term has the weight 0"
+            if self.progress.counts["cut_rows"]:
+                cause = f"the rows are cut before their first target. Raise {self._limits()}"
+            raise UserError(f"no update has had a gradient, so nothing can be learnt: {cause}")
 
     def step(self, row: Mapping[str, float], validation: Mapping[str, float]) -> None:
         """Call after every update. A row is written when one is due, and whenever there is a validation."""
+        self._require_gradients(row)
         step = self.progress.step
         counts = self.progress.counts
         speed = (counts["samples"] - self.first_sample) / self.seconds["step_time"]
         self.bar.set_postfix_str(f"loss {row['loss']:.3f}, {speed:.1f} samples/s", refresh=False)
         self.bar.update()
-        if not validation and not is_due(step, self.cfg.log_every, self.cfg.steps):
+        if not is_due(step, self.cfg.log_every, self.cfg.steps) and not validation:
             return
 
         times = {meter: seconds / (step - self.first_step) for meter, seconds in self.seconds.items()}

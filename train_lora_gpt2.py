@@ -48,7 +48,19 @@ if TYPE_CHECKING or not __package__:  # a plain file in a clone
     from data.lora import batches, demo, evals, flags as lora_flags, original
     from data.lora.batches import Batch
     from data.run import checkpoints, fields, flags
-    from data.run.fields import Amount, Count, CountOrZero, fixed, option, per_start, pretrained, shape, source
+    from data.run.fields import (
+        Amount,
+        BatchSize,
+        Count,
+        CountOrZero,
+        Length,
+        fixed,
+        option,
+        per_start,
+        pretrained,
+        shape,
+        source,
+    )
 else:  # installed as nanorecipes
     from . import common
     from .data import former
@@ -61,7 +73,19 @@ else:  # installed as nanorecipes
     from .data.lora import batches, demo, evals, flags as lora_flags, original
     from .data.lora.batches import Batch
     from .data.run import checkpoints, fields, flags
-    from .data.run.fields import Amount, Count, CountOrZero, fixed, option, per_start, pretrained, shape, source
+    from .data.run.fields import (
+        Amount,
+        BatchSize,
+        Count,
+        CountOrZero,
+        Length,
+        fixed,
+        option,
+        per_start,
+        pretrained,
+        shape,
+        source,
+    )
 
 if TYPE_CHECKING:
     from transformers import GPT2Config
@@ -101,7 +125,7 @@ class Config:
     context_column: str = ""  # * the input's column in your file; default: context, mr, input, prompt or source
     completion_column: str = ""  # * the column to be learnt; default: completion, ref, output, response or target
     tokenize_e2e: bool = True  # split the references of E2E's CSV into words, as in the original's text files
-    seq_len: Count = fixed(512)  # * tokens in a row; longer rows are cut
+    seq_len: Length = fixed(512)  # * tokens in a row; longer rows are cut
     workers: CountOrZero = 0  # loader processes for each rank
 
     # Optimisation
@@ -109,7 +133,7 @@ class Config:
     num_epochs: Count | None = None  # * passes over the data; with --steps too, the first to be reached ends the run
     schedule_steps: Count | None = None  # length of the schedule; default: --steps, or that of the run
     global_batch: Count | None = None  # * rows in an update; default: batch * accumulation * ranks
-    train_batch_size: Count = 8  # * rows in one rank's forward pass
+    train_batch_size: BatchSize = 8  # * rows in one rank's forward pass
     gradient_accumulation_steps: Count = 1  # forward passes in an update; --global_batch raises it as needed
     obj: Literal["clm", "jlm"] = fixed("clm")  # clm learns the completion, jlm the context too
     label_smooth: Amount = option(0.0, below=1)  # label smoothing, in training only
@@ -127,12 +151,12 @@ class Config:
     clip: Amount = 0.0  # largest gradient norm; 0 for no limit
 
     # Evaluation and sampling
-    valid_batch_size: Count = 4  # held-out rows in a forward pass
+    valid_batch_size: BatchSize = 4  # held-out rows in a forward pass
     eval_samples: CountOrZero = 0  # * at most this many rows for the loss, and contexts for the scores; 0 for all
     loss_samples: CountOrZero | None = None  # another limit for the loss alone, which is taken more often
     generate: bool = False  # * after training, or in --mode eval: generate for each context and score the texts
     prompt: str = ""  # * the context for --mode sample; default: the first of --valid_data
-    batch_size: Count = 10  # contexts that the beam search takes at once
+    batch_size: BatchSize = 10  # contexts that the beam search takes at once; in training see --train_batch_size
     beam: Count = 1  # * hypotheses that the search keeps; 1 is greedy
     eval_len: Count = 256  # * tokens generated at most
     min_length: CountOrZero = 0  # tokens generated before a stop is allowed
@@ -384,9 +408,7 @@ def train(cfg: Config, device: torch.device, stop: common.StopRequest) -> None:
     parallel = common.parallelize(model, model.blocks(), cfg, device)  # DDP or FSDP
     optimizers = [make_optimizer(model, cfg)]
     saver = common.Checkpointer(cfg, model, optimizers, identity, also=[*model.own_weights(), *model.changed])
-    progress = saver.restore(start)  # step, position in the data, loss scale, and every optimizer's state
-    if start.path and not start.resume:
-        say(f"weights: {start.path}")
+    progress = saver.restore(start, data.judge(cfg))  # step, position, loss scale, and every optimizer's state
     say(common.summary(model, cfg, device))
     say(f"{plan.steps} updates ({plan.epoch} an epoch) of {plan.size} rows; accumulation {plan.accumulation}")
 
@@ -436,7 +458,7 @@ def train(cfg: Config, device: torch.device, stop: common.StopRequest) -> None:
             if progress.stopping:
                 return common.stopped(progress.step, saver.folder)
 
-    stop.release()
+    stop.begin_final_scoring()
     conclude(model, references, validation, progress, cfg, device)  # final scores, DONE
 
 
@@ -584,8 +606,7 @@ def held_out_loss(
         batch, tally = built
         return common.term_sums(model(batch, named=True), model.counts(batch)), tally.counts["cut_rows"]
 
-    limit = cfg.eval_samples if cfg.loss_samples is None else cfg.loss_samples
-    positions = range(held_out.table.count)[: limit or None]
+    positions = range(held_out.table.count)[: batches.loss_rows(cfg) or None]
     requests = loader.chunks(positions, cfg.valid_batch_size)
     with common.evaluating(model, cfg, device):
         results = common.measure(work, requests, "held-out loss", device, held_out, cfg.workers)
@@ -626,7 +647,6 @@ def evaluate(cfg: Config, device: torch.device) -> dict[str, float]:
             raise UserError("nothing to evaluate: give --valid_data, or --generate with --input_file")
         model, _ = build_model(cfg, start)
         model.to(device)
-        say(f"weights: {start.path or cfg.model_card}")
         held_out = batches.builder(cfg, model.config.vocab_size, table, training=False) if table else None
         scores = {
             **start.step_score(),
@@ -800,12 +820,14 @@ def build_model(cfg: Config, start: common.Start) -> tuple[GPT2, dict[str, Any]]
     lora_flags.fill_in(cfg, stored_rank, start.path)
     with blame("model_card"):
         config, base = original.read_pretrained(cfg.model_card, cfg.offline)
+    config.eos_token_id = batches.encoder_for(cfg).end_token(config.eos_token_id)
     lora_flags.check_against_model(cfg, config.n_positions, config.vocab_size)
     identity = {"model_card": weights.fingerprint(base.values()), **fields.values(cfg, "shape")}
 
     torch.manual_seed(cfg.seed)
     model = GPT2(cfg, config, base)
     if not start.path:
+        say(f"weights: {cfg.model_card}")
         return model, identity
 
     partial = cfg.init_partial and not start.resume
@@ -897,7 +919,8 @@ PRESETS: dict[str, dict[str, Any]] = {
 def parse_config(argv: Sequence[str] | None = None) -> Config:
     given = lora_flags.translate(flags.parse_flags(Config, PRESETS, lora_flags.OLD_FLAGS, argv, __doc__))
     inputs = ["sample_file", "model_card"] if "mode" in given else ["sample_file"]  # these too make it not the demo
-    cfg = flags.resolve_config(Config, PRESETS, given, flags.recipe_name(__file__), inputs)
+    weights_flags = [] if given.keys() & {"train_data", "preset"} else ["model_card"]  # GPT-2 itself, not a run's base
+    cfg = flags.resolve_config(Config, PRESETS, given, flags.recipe_name(__file__), inputs, weights=weights_flags)
     lora_flags.require_weights(cfg, given)
     lora_flags.check_config(cfg)
     return cfg

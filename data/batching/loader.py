@@ -20,12 +20,18 @@ from .order import Tally
 T = TypeVar("T")
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+MAX_SAMPLES_A_RANK = 1 << 20  # in one update, all of which are in memory together
 
 
 def accumulation(global_batch: int, micro_batch: int) -> int:
     """Micro-batches per update and rank, none of them larger than `micro_batch`."""
     if global_batch % world_size():
         raise UserError(f"--global_batch {global_batch} is not divisible by the {world_size()} ranks")
+    if global_batch > MAX_SAMPLES_A_RANK * world_size():
+        raise UserError(
+            f"an update of {global_batch:,} samples is more than a rank holds at once ({MAX_SAMPLES_A_RANK:,}). "
+            "Lower --global_batch, or the batch size and accumulation that it comes from"
+        )
     return math.ceil(global_batch // world_size() / micro_batch)
 
 

@@ -42,6 +42,13 @@ class Encoder:
             raise UserError(f"--model_card: {self.model} has no tokenizer files; add them, or give token ids")
         return tokenizer
 
+    def end_token(self, stated: int) -> int:
+        """What ends a text in training, and so must in generation. The one `stated` in config.json may differ."""
+        try:
+            return self.tokenizer.eos_token_id
+        except UserError:  # a model that only reads token ids
+            return stated
+
     def _ended(self, texts: list[str]) -> list[list[int]]:
         clean = [text.encode(errors="replace").decode() for text in texts]  # JSON can hold half a surrogate pair
         rows = self.tokenizer(clean, add_special_tokens=False, split_special_tokens=True, verbose=False)["input_ids"]
@@ -81,7 +88,7 @@ class Table:
             digest.update(encoder.tokenizer.backend_tokenizer.model.__getstate__())
         self.unit = first.where.split()[-2]  # "line" or "entry"
         self.folder = files.cache_dir() / "tokens-1" / digest.hexdigest()[:32]
-        if not self.folder.exists():
+        if not files.is_whole(self.folder):
             with files.create_folder(self.folder) as draft:
                 _tokenize(source, encoder, draft)
         about = json.loads((self.folder / "about.json").read_text())
@@ -211,6 +218,15 @@ class Data(NamedTuple):
         training = builder(cfg, vocab_size, self.training, training=True)
         held_out = builder(cfg, vocab_size, self.held_out, training=False) if self.held_out else None
         return training, held_out
+
+    def judge(self, cfg: AnyConfig) -> list[Any] | None:
+        """What the held-out loss depends on, besides the weights."""
+        return [self.held_out.fingerprint, loss_rows(cfg)] if self.held_out else None
+
+
+def loss_rows(cfg: AnyConfig) -> int:
+    """How many held-out rows the loss is taken on; 0 for all."""
+    return cfg.eval_samples if cfg.loss_samples is None else cfg.loss_samples
 
 
 def open_data(cfg: AnyConfig) -> Data:

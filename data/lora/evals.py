@@ -113,8 +113,10 @@ class References:
 
 
 def open_references(cfg: AnyConfig) -> References | None:
+    if not cfg.generate:
+        return None
     flag = "input_file" if cfg.input_file else "valid_data"
-    if not cfg.generate or not getattr(cfg, flag):
+    if not getattr(cfg, flag):
         return None
     with blame(flag):
         pairs = list(source_for(cfg, flag).pairs())

@@ -43,6 +43,8 @@ def translate(given: dict[str, Any]) -> dict[str, Any]:
     if "data" in given or "sample_file" in given:  # a command line of the original's beam search or decoding script
         given = {"mode": "eval", "generate": True, **given}
     if "data" in given:
+        if given["mode"] == "train":
+            raise UserError("--data is the input of the beam search; in training give --train_data or --valid_data")
         given["valid_data"] = given.pop("data")
     if given.keys() & {"steps", "num_epochs"}:  # either replaces the length of a preset, or of a stored run
         given = {"steps": None, "num_epochs": None, "schedule_steps": None, **given}

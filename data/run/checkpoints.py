@@ -19,9 +19,12 @@ from torch import Tensor
 from ..console import say
 from ..errors import UserError
 from ..formats import files, text
+from ..formats.fingerprints import Fingerprint
 
 FORMAT_VERSION = 1
 PART_BYTES = 512 << 20  # a part is closed once it holds this much, which bounds the writer's memory
+
+_found_damaged: set[str] = set()  # folders that pruning must not count as checkpoints to fall back on
 
 
 class Damaged(UserError):
@@ -59,16 +62,18 @@ def committed(path: str) -> list[str]:
     return [folder for folder in in_run(path) if is_committed(folder)]
 
 
-def newest_sound(path: str) -> tuple[str, dict[str, Any]] | None:
+def newest_sound(path: str, weights_only: bool = False) -> tuple[str, dict[str, Any]] | None:
     """The folder and the meta.json of the newest undamaged checkpoint that `path` holds or is."""
     folders = committed(path)
     for folder in folders:
         try:
-            return folder, verify(folder)
+            return folder, verify(folder, weights_only)
         except Damaged as damage:
+            _found_damaged.add(folder)
             say(f"warning: {damage}")
     if folders:
-        raise UserError(f"every checkpoint in {path} is damaged; restore one, or delete them to start anew")
+        hint = "" if weights_only else ". If only the optimizer's files are gone, give it to --init for a new run"
+        raise UserError(f"every checkpoint in {path} is damaged; restore one, or start anew elsewhere{hint}")
     return None
 
 
@@ -87,6 +92,7 @@ def _hash_of_meta(meta: dict[str, Any]) -> str:
 def write(folder: str, groups: Mapping[str, Iterable[tuple[str, Tensor]]], meta: dict[str, Any]) -> None:
     """Write each group of named tensors as `<group>-000.safetensors` and on, then commit."""
     remove(folder)
+    _found_damaged.discard(folder)
     hashes = {}
     for group, tensors in groups.items():
         for number, part in enumerate(_parts(tensors)):
@@ -136,10 +142,12 @@ def read_meta(folder: str) -> dict[str, Any]:
     return meta
 
 
-def verify(folder: str) -> dict[str, Any]:
-    """The checkpoint's meta.json, once every file has matched its hash."""
+def verify(folder: str, weights_only: bool = False) -> dict[str, Any]:
+    """The checkpoint's meta.json, once every file, or every file of the model, has matched its hash."""
     meta = read_meta(folder)
     for name, expected in meta["files"].items():
+        if weights_only and not name.startswith("model-"):
+            continue
         url = files.join(folder, name)
         if not files.exists(url):
             raise Damaged(f"{folder} is damaged: {name} is missing")
@@ -152,6 +160,9 @@ def require_same(folder: str, meta: dict[str, Any], identity: Mapping[str, Any])
     """`identity` holds, by flag, what may not change within a run. A flag that the checkpoint does not know passes."""
     then = meta["identity"]
     now = json.loads(json.dumps(identity))  # as it would be stored: tuples become lists
+    for name, value in identity.items():
+        if isinstance(value, Fingerprint) and then.get(name) == value.former:
+            del now[name]
     changed = [name for name in now if name in then and then[name] != now[name]]
     if changed:
         changes = "; ".join(f"--{name} was {then[name]!r}, now {now[name]!r}" for name in changed)
@@ -188,9 +199,15 @@ def prune(run: str, step: int, keep: int, milestone: int = 0) -> None:
     just_saved = folders.index(folder_for(run, step))
     kept = 0
     for folder in folders[just_saved:]:
-        is_recent = keep == 0 or kept < keep
+        is_recent = keep == 0 or (kept < keep and folder not in _found_damaged)
         is_milestone = milestone and _step_of(folder) % milestone == 0
         if is_committed(folder) and (is_recent or is_milestone):
             kept += 1
         else:
+            remove(folder)
+
+
+def remove_later(run: str, step: int) -> None:
+    for folder in in_run(run):
+        if _step_of(folder) > step:
             remove(folder)

@@ -23,6 +23,7 @@ import math
 import re
 import sys
 import textwrap
+from collections.abc import Container
 from typing import Any, NamedTuple
 
 from ..errors import UserError
@@ -32,6 +33,8 @@ AnyConfig = Any  # a script's Config, for code that may not import the script
 
 Count = int  # at least 1
 CountOrZero = int  # at least 0
+BatchSize = int  # a Count of what one forward pass takes; named when memory runs out
+Length = int  # a Count at which texts are cut; named when they are
 Amount = float  # at least 0
 Share = float  # from 0 to 1
 
@@ -130,6 +133,13 @@ def values(cfg: Any, *roles: str, variant: str = "") -> dict[str, Any]:
     """The stored values of the flags that `named` gives."""
     stored = as_json(cfg)
     return {name: stored[name] for name in named(type(cfg), *roles, variant=variant)}
+
+
+def stated(cfg: Any, alias: str, among: Container[str]) -> str:
+    """For a message: those of some flags that have a type such as "BatchSize", as in `--a 8 or --b 4`."""
+    config: type = type(cfg)
+    names = [name for name, flag in describe(config).items() if flag.kind.alias == alias and name in among]
+    return " or ".join(f"--{name} {getattr(cfg, name)}" for name in names)
 
 
 def check_ranges(cfg: Any) -> None:

@@ -14,7 +14,7 @@ from typing import Any, NoReturn, TypeVar
 from ..console import say
 from ..errors import UserError, blame
 from ..formats import files, text
-from . import checkpoints, fields, kinds
+from . import checkpoints, effects, fields, folders, kinds
 
 T = TypeVar("T")
 
@@ -133,13 +133,18 @@ def _facts(flag: fields.Flag, default: Any) -> str:
     return f" ({'; '.join(facts)})" if facts else ""
 
 
+def read_flag_file(url: str) -> dict[str, Any]:
+    """A YAML file with its values as they were written, since only a flag's type tells what `no` or `007` means."""
+    return text.read_yaml(url, as_text=True)
+
+
 def parse_flags(
     config: type,
     presets: Iterable[str],
     old: Mapping[str, OldFlag],
     argv: Sequence[str] | None,
     about: str | None,
-    read_config: Callable[[str], Mapping[str, Any]] = text.read_yaml,
+    read_config: Callable[[str], Mapping[str, Any]] = read_flag_file,
 ) -> dict[str, Any]:
     """The fields that the user set, in a YAML file or, winning over it, by flags."""
     known = _all_flags(config, old)
@@ -166,6 +171,7 @@ def parse_flags(
         raise UserError(f"--preset cannot be {given['preset']!r}; choose from {', '.join(presets)}")
     if given.get("device", "").isdigit():
         say(f"--device {given.pop('device')} has no effect: each process takes the device of its local rank")
+    effects.note_given(config, given)
     return given
 
 
@@ -175,6 +181,11 @@ def recipe_name(script: str) -> str:
     if stem.startswith("train_"):
         stem = stem[len("train_") :]
     return stem.replace("_", "-")
+
+
+def default_folder(given: Mapping[str, Any], name: str, weights: Sequence[str] = ()) -> str:
+    """For a command without --out_dir. `weights` are flags that name a whole model, as --init does."""
+    return folders.choose_default(f"runs/{name}", given, [*folders.STARTS, *weights])
 
 
 def stored_config(path: str | None) -> dict[str, Any]:
@@ -200,6 +211,16 @@ def _taken_over(config: type, paths: Iterable[str | None], per_start: Sequence[s
     return taken
 
 
+def _require_writable(out_dir: str) -> None:
+    with blame("out_dir"):
+        files.locate(out_dir)
+        try:
+            files.require_writable(out_dir)
+        except UserError as error:
+            hint = ". To use its weights, give it to --init" if checkpoints.committed(out_dir) else ""
+            raise UserError(f"{error}{hint}") from None
+
+
 def resolve_config(
     config: type[T],
     presets: Mapping[str, Mapping[str, Any]],
@@ -209,6 +230,7 @@ def resolve_config(
     model: Sequence[str] = (),
     per_start: Sequence[str] = (),
     beneath: Callable[[bool], Mapping[str, Any]] = lambda has_checkpoint: {},
+    weights: Sequence[str] = (),
 ) -> T:
     """Defaults < preset < `given`, with what a checkpoint stored in between.
 
@@ -216,7 +238,7 @@ def resolve_config(
     command that names nothing but its folder. One that names no checkpoint and no data either is the demo.
 
     `inputs`, `model` and `per_start` add to the flags marked as `source`, as brought by --init and as `per_start`.
-    `beneath(has_checkpoint)` replaces some of the defaults.
+    `beneath(has_checkpoint)` replaces some of the defaults. `weights` is for `default_folder`.
     """
     starts = [given.get("resume_from_checkpoint"), given.get("init")]
     deciding = ["preset", "config", *fields.named(config, "source"), *inputs]
@@ -226,9 +248,8 @@ def resolve_config(
         say("no preset, config, data or checkpoint was named: running --preset demo")
         preset = "demo"
         names_nothing = False
-    out_dir = given.get("out_dir") or f"runs/{name}-{preset or 'custom'}"
-    with blame("out_dir"):
-        files.require_writable(out_dir)
+    out_dir = given.get("out_dir") or default_folder(given, f"{name}-{preset or 'custom'}", weights)
+    _require_writable(out_dir)
 
     stored = _taken_over(config, [out_dir, *starts], per_start)
     from_preset = {"preset": preset, **presets[preset]} if preset else {}

@@ -22,6 +22,8 @@ SCALARS = {"bool": "true or false", "int": "a whole number", "float": "a number"
 RANGED = {  # the types of fields.py: (the plain type, least value, greatest value)
     "Count": ("int", 1, math.inf),
     "CountOrZero": ("int", 0, math.inf),
+    "BatchSize": ("int", 1, math.inf),
+    "Length": ("int", 1, math.inf),
     "Amount": ("float", 0, math.inf),
     "Share": ("float", 0, 1),
 }
@@ -47,6 +49,7 @@ class Kind(NamedTuple):
     has_fixed_length: bool = False
     least: float = -math.inf
     most: float = math.inf
+    alias: str = ""  # its name in RANGED
 
     @property
     def takes_several_words(self) -> bool:
@@ -100,7 +103,7 @@ def _parse(node: ast.expr, names: Mapping[str, Any]) -> Kind:
         return _container(CONTAINERS[name], arguments, names)
     if name in RANGED:
         plain, least, most = RANGED[name]
-        return Kind(plain, least=least, most=most)
+        return Kind(plain, least=least, most=most, alias=name)
     if name in SCALARS:
         return Kind(name)
     if name == "Any":

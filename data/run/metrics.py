@@ -126,6 +126,12 @@ def read_rows(url: str) -> Iterator[dict[str, Any]]:
                 yield json.loads(line)
 
 
+def flags_used(config: Mapping[str, Any]) -> list[str]:
+    """Those that `Records` takes from a config."""
+    for_wandb = ["wandb_project", "wandb_entity", "run_name"] if config["wandb"] else []
+    return ["wandb", "tensorboard", *for_wandb]
+
+
 class Records:
     """The rows of a run that starts or resumes after `step`. Later rows are dropped, since those steps run again.
 
