@@ -46,6 +46,33 @@ def from_corners(corners: Box, width: float, height: float) -> list[float]:
     return [x1 * width, y1 * height, (x2 - x1) * width, (y2 - y1) * height]
 
 
+def upright(corners: Box, orientation: int) -> list[float]:
+    """Corners in a picture as it is stored, once the picture is turned as its EXIF orientation (1 to 8) asks."""
+    x1, y1, x2, y2 = corners
+    if orientation in (5, 6, 7, 8):
+        x1, y1, x2, y2 = y1, x1, y2, x2
+    if orientation in (2, 3, 6, 7):
+        x1, x2 = 1 - x2, 1 - x1
+    if orientation in (3, 4, 7, 8):
+        y1, y2 = 1 - y2, 1 - y1
+    return [x1, y1, x2, y2]
+
+
+def turned(box: Box, degrees: float) -> list[float]:
+    """The smallest plain box that holds a box which is turned about its centre."""
+    x, y, w, h = box[:4]
+    cos = abs(math.cos(math.radians(degrees)))
+    sin = abs(math.sin(math.radians(degrees)))
+    width = w * cos + h * sin
+    height = w * sin + h * cos
+    return [x + (w - width) / 2, y + (h - height) / 2, width, height]
+
+
+def is_far_outside(box: Box, width: float, height: float) -> bool:
+    """Whether it passes an edge of the image by over a tenth of that image, which a careless hand does not explain."""
+    return any(not -0.1 <= share <= 1.1 for share in to_corners(box, width, height))
+
+
 def overlap(a: Box, b: Box) -> list[float]:
     """The box that two boxes share. Its width or height is 0 if they do not meet."""
     a_x, a_y, a_width, a_height = a[:4]

@@ -12,27 +12,33 @@ from __future__ import annotations
 
 import argparse
 import base64
-import itertools
 import json
 import math
+import os
+import re
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from .batching.order import subset
+from .boxes import Box
+from .console import say
 from .errors import Rejected, UserError, exit_on_user_error
-from .formats import files, idx, images, layouts, text
+from .formats import captions, files, frames, idx, images, layouts, text
+from .formats.annotations import as_text, of_splits
+from .formats.captions import Embedded, FolderReader, Pair
+from .formats.finder import Missing
 from .formats.lines import Lines
 from .formats.shards import MANIFEST, SUFFIXES, Members, expand_braces, write_shards
 
 T = TypeVar("T")
+Ref = dict[str, Any]  # one of RefCOCO's objects
 
-IMAGE_COLUMNS = ("file_name", "image", "image_path", "file_path", "file", "path")
-TEXT_COLUMNS = ("caption", "text", "captions")
-CAPTION_FILES = [  # tables that a folder of images may hold; the first that is there is used
-    f"{stem}.{suffix}" for stem, suffix in itertools.product(["metadata", "captions"], ["csv", "tsv", "jsonl", "json"])
-]
+IMAGE_COLUMNS = captions.IMAGE_COLUMNS
+TEXT_COLUMNS = captions.TEXT_COLUMNS
+CAPTION_FILES = captions.CAPTION_FILES
 
 # ---------------------------------------------------------------------------------------------------------------------
 # What this converter shares with convert_tasks.py and convert_grounded.py
@@ -44,13 +50,18 @@ def run_converter(
     convert: Callable[[argparse.Namespace], None],
     argv: Sequence[str] | None,
 ) -> None:
-    """The `main` of every converter."""
+    """The `main` of every converter. A flag whose help starts with formats, as in `coco, mmc4: `, is for those only."""
     parser = argparse.ArgumentParser(
         description=description, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
     )
     add_arguments(parser)
     args = parser.parse_args(argv)
     with exit_on_user_error():
+        for action in parser._actions:
+            formats, colon, _ = (action.help or "").partition(": ")
+            is_for_others = colon and re.fullmatch(r"\w+(, \w+)*", formats) and args.format not in formats.split(", ")
+            if is_for_others and getattr(args, action.dest) != action.default:
+                say(f"warning: --{action.dest} has no effect on {args.format}; it is for {formats}")
         convert(args)
 
 
@@ -73,10 +84,74 @@ def shuffled(items: Sequence[T]) -> list[T]:
 
 
 def image_finder(args: argparse.Namespace) -> layouts.ImageFinder:
-    """Looks in --images or, without that flag, beside the source file."""
+    """Looks in --images or, without that flag, beside the source file. `require_image` notices what it lacks."""
     if args.images:
-        return layouts.ImageFinder([args.images])
-    return layouts.ImageFinder.beside(args.source)
+        return layouts.ImageFinder([args.images], may_lack=True)
+    return layouts.ImageFinder.beside(args.source, may_lack=True)
+
+
+def require_image(url: str) -> str:
+    if isinstance(url, Missing):
+        folder, name = os.path.split(url)
+        raise Rejected("missing_image", f"an annotation names {name}, which is not in {folder}")
+    return url
+
+
+@contextmanager
+def skipping(skipped: Counter[str]) -> Iterator[None]:
+    """Around the work on one sample: if it is rejected, it is counted and left out."""
+    try:
+        yield
+    except Rejected as rejected:
+        skip(skipped, rejected.reason, rejected.detail)
+
+
+class BoxFitter(frames.Fitter):
+    """Brings annotated boxes to the pixels of their image as training will see it."""
+
+    def __init__(self, args: argparse.Namespace) -> None:
+        super().__init__(getattr(args, "stretched", False))
+
+    def fit(self, url: str, stated: Any, box: Box) -> tuple[Box, tuple[int, int]]:
+        """The box, and the image's real size."""
+        try:
+            frame = self.frame(require_image(url), stated)
+        except Rejected as rejected:
+            advice = "; if it was stretched and not cropped, add --stretched" * (rejected.reason == "wrong_size")
+            raise Rejected(rejected.reason, rejected.detail + advice) from None
+        self.check_inside(frame.box(box), frame.size, url)
+        return frame.box(box), frame.size
+
+
+def fitted_objects(
+    url: str, finder: layouts.ImageFinder, args: argparse.Namespace, skipped: Counter[str]
+) -> dict[str, list[layouts.CocoObject]]:
+    """`read_coco_objects`, in the pixels of the images as they are. An image that is skipped has an empty list."""
+    fitter = BoxFitter(args)
+    objects_in: dict[str, list[layouts.CocoObject]] = {}
+    for image, things in layouts.read_coco_objects(url, finder).items():
+        objects_in[image] = []
+        with skipping(skipped):
+            objects_in[image] = [layouts.CocoObject(name, *fitter.fit(image, size, box)) for name, box, size in things]
+    return objects_in
+
+
+def fitted_expressions(args: argparse.Namespace, skipped: Counter[str]) -> tuple[list[Ref], list[Ref]]:
+    """RefCOCO's objects of --splits, and all objects in their images. Each has its "url", and the box in its pixels."""
+    finder = image_finder(args)
+    fitter = BoxFitter(args)
+    refs = layouts.read_expressions(args.source, args.annotations)
+    chosen = of_splits([(str(ref["split"]), ref) for ref in refs], args.source, args.splits)
+    names = {ref["file_name"] for ref in chosen}
+    fitted = []
+    for ref in refs:
+        if ref["file_name"] in names:
+            with skipping(skipped):
+                url = finder.find(ref["file_name"], args.source)
+                box, (width, height) = fitter.fit(url, frames.stated_size(ref), ref["bbox"])
+                ref.update(url=url, bbox=box, width=width, height=height)
+                fitted.append(ref)
+    return [ref for ref in chosen if "url" in ref], fitted
 
 
 def image_extension(url: str) -> str:
@@ -108,75 +183,55 @@ def write_all(read: Callable[[argparse.Namespace, Counter[str]], Iterator[Member
 
 
 # ---------------------------------------------------------------------------------------------------------------------
-# Captions. A pair is an image's URL and one of its captions.
+# Captions. A pair is an image and one of its captions.
 
 
-def coco_pairs(url: str, folder: str = "") -> list[tuple[str, str]]:
-    finder = layouts.ImageFinder([folder]) if folder else None
+def coco_pairs(url: str, folder: str = "", splits: Sequence[str] = ()) -> list[tuple[str, str]]:
+    finder = layouts.ImageFinder([folder], may_lack=True) if folder else layouts.ImageFinder.beside(url, may_lack=True)
     pairs = []
-    for item in layouts.read_coco_captions(url, finder):
+    for item in layouts.read_coco_captions(url, finder, splits, usual_split="train"):
         pairs += [(item.image, caption) for caption in item.answers]
     return pairs
 
 
-def table_pairs(folder: str, table: str, image_column: str = "", text_column: str = "") -> list[tuple[str, str]]:
+def table_pairs(folder: str, table: str, image_column: str = "", text_column: str = "") -> list[Pair]:
     """From a table whose rows have an image's path in `folder`, and a caption or a list of captions."""
-    image_columns = [image_column] if image_column else IMAGE_COLUMNS
-    text_columns = [text_column] if text_column else TEXT_COLUMNS
-    pairs = []
-    for where, (name, value) in text.read_columns(table, image_columns, text_columns):
-        captions = value if isinstance(value, list) else [value or ""]
-        if not all(isinstance(field, str) for field in (name, *captions)):
-            raise UserError(f"{where}: the file name and the caption must be text")
-        path = name.replace("\\", "/")  # the table may come from Windows
-        url = path if path.startswith("/") else files.join(folder, path)
-        pairs += [(url, caption) for caption in captions]
-    return pairs
+    return FolderReader(image_column, text_column).pairs(folder, table)
 
 
-def sidecar_pairs(folder: str) -> list[tuple[str, str]]:
-    """Every image below the folder. The caption of cat.jpg is in cat.txt or cat.jpg.txt, or else it is empty."""
-    names = files.names_in(folder)
-    sidecars = {files.stem(name): name for name in names if name.lower().endswith(".txt")}
-    pairs = []
-    for name in names:
-        url = files.join(folder, name)
-        if images.is_image_name(name):
-            sidecar = sidecars.get(files.stem(name)) or sidecars.get(name)
-            caption = text.read_text(files.join(folder, sidecar)) if sidecar else ""
-            pairs.append((url, caption))
-        elif files.is_dir(url):
-            pairs += sidecar_pairs(url)
-    return pairs
+def sidecar_pairs(folder: str) -> list[Pair]:
+    """Every image below the folder. The caption of cat.jpg is in cat.jpg.txt or cat.txt, or else it is empty."""
+    return FolderReader(finds_tables=False).pairs(folder)
 
 
-def _folder_pairs(args: argparse.Namespace) -> list[tuple[str, str]]:
-    folder = args.source
-    if not files.is_dir(folder):
-        raise UserError(f"{folder} is not a folder")
-    table = args.captions or files.first_existing(files.join(folder, name) for name in CAPTION_FILES)
-    if table:
-        return table_pairs(folder, table, args.image_column, args.text_column)
-    return sidecar_pairs(folder)
+def _folder_pairs(args: argparse.Namespace) -> list[Pair]:
+    reader = FolderReader(args.image_column, args.text_column, getattr(args, "splits", ()))
+    if files.is_dir(args.source):
+        return reader.pairs(args.source, args.captions)
+    if args.captions or not files.exists(args.source):
+        raise UserError(f"{args.source} is not a folder")
+    return reader.pairs(os.path.dirname(args.source) or ".", args.source)
 
 
-def caption_samples(pairs: Sequence[tuple[str, str]], skipped: Counter[str]) -> Iterator[Members]:
+def caption_samples(pairs: Sequence[Pair], skipped: Counter[str]) -> Iterator[Members]:
     """One sample for each pair, shuffled. Images keep their bytes."""
-    for url, caption in shuffled(pairs):
-        if not caption.strip():
-            skip(skipped, "no_caption", url)
-            continue
-        if not files.exists(url):
-            skip(skipped, "missing_image", url)
-            continue
-        try:
-            content = images.read_encoded(url)
-            images.decode(content)  # only to see that it can be decoded
-        except Rejected as rejected:
-            skip(skipped, rejected.reason, f"{url}: {rejected.detail}")
-            continue
-        one_line = " ".join(caption.split())
-        yield {image_extension(url): content, "txt": one_line.encode(errors="replace")}
+    for image, caption in shuffled(pairs):
+        with skipping(skipped):
+            yield _caption_sample(image, caption)
+
+
+def _caption_sample(image: str | Embedded, caption: str) -> Members:
+    name = image.where if isinstance(image, Embedded) else image
+    if not caption.strip():
+        raise Rejected("no_caption", name)
+    if isinstance(image, Embedded):
+        content = image.read()
+    else:
+        content = images.read_encoded(require_image(image if files.exists(image) else Missing(image)))
+    with images.naming(name):
+        images.decode(content)  # only to see that it can be decoded
+    one_line = " ".join(caption.split())
+    return {image_extension(name): content, "txt": one_line.encode(errors="replace")}
 
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -192,10 +247,8 @@ def mmc4_samples(urls: Sequence[str], folder: str, skipped: Counter[str]) -> Ite
         for where, document in text.read_records(url):
             _check_mmc4(document, where)
             for image_info in document.get("image_info", []):
-                try:
+                with skipping(skipped):
                     _embed_image(image_info, folder, file_number, where)
-                except Rejected as rejected:
-                    skip(skipped, rejected.reason, rejected.detail)
             yield {"json": json.dumps(document).encode()}
 
 
@@ -218,8 +271,8 @@ def _embed_image(image_info: Any, folder: str, file_number: int, where: str) -> 
         return
     if not folder:
         raise UserError(f"{where}: the images are not embedded; give their folder with --images")
-    name = files.basename(str(image_info["image_name"]))
-    url = files.first_existing([files.join(folder, name), files.join(folder, str(file_number), name)])
+    name = files.basename(str(image_info["image_name"]).replace("\\", "/"))
+    url = files.first_existing([files.join(folder, str(file_number), name), files.join(folder, name)])
     if not url:
         raise Rejected("missing_image", f"{name} of {where}")
     image_info["image_base64"] = base64.b64encode(images.read_encoded(url)).decode()
@@ -228,8 +281,9 @@ def _embed_image(image_info: Any, folder: str, file_number: int, where: str) -> 
 def text_samples(urls: Sequence[str], column: str, skipped: Counter[str]) -> Iterator[Members]:
     for url in urls:
         for where, (value,) in text.read_columns(url, [column or "text"]):
-            if isinstance(value, str) and value.strip():
-                yield {"txt": value.encode(errors="replace")}
+            content = as_text(value, where)
+            if content.strip():
+                yield {"txt": content.encode()}
             else:
                 skip(skipped, "no_text", where)
 
@@ -240,7 +294,7 @@ def text_samples(urls: Sequence[str], column: str, skipped: Counter[str]) -> Ite
 
 def read_samples(args: argparse.Namespace, skipped: Counter[str]) -> Iterator[Members]:
     if args.format == "coco":
-        return caption_samples(coco_pairs(args.source, args.images), skipped)
+        return caption_samples(coco_pairs(args.source, args.images, getattr(args, "splits", ())), skipped)
     if args.format == "folder":
         return caption_samples(_folder_pairs(args), skipped)
     if args.format == "mmc4":
@@ -253,6 +307,8 @@ def read_samples(args: argparse.Namespace, skipped: Counter[str]) -> Iterator[Me
 def write_manifest(pattern: str, url: str) -> None:
     if not url.endswith(MANIFEST):
         raise UserError(f"a manifest is known by its name, which must end in {MANIFEST}")
+    if files.exists(url) and not re.match(r'\{"url": .*"size": .*"count": ', text.start_of(url)):
+        raise UserError(f"{url} exists and is no manifest of shards; delete it or choose another name")
     listed = Lines([pattern], progress=True)  # it takes tar shards as well as files of lines
     listed.write_manifest(url)
     print(f"listed {listed.fingerprint()} in {url}")
@@ -271,10 +327,11 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
     add("source", help="the annotation file or folder; for mmc4, text and manifest also a brace pattern")
     add("out", help="the folder or URL that gets the shards, or the manifest's file")
     add("--images", default="", help="coco, mmc4: the folder of images (default for coco: beside the source)")
-    add("--captions", default="", help="folder: a CSV or JSON table (default: metadata.*, captions.* or .txt files)")
+    add("--captions", default="", help="folder: a table of captions (default: metadata.*, captions.* or .txt files)")
     add("--image_column", default="", help=f"folder: the column of file names (default: {', '.join(IMAGE_COLUMNS)})")
     add("--text_column", default="", help="folder, text: the column that holds the text")
-    add("--per_shard", type=int, default=1000, help="samples in each shard")
+    add("--splits", nargs="*", default=[], help="coco, folder: the splits to keep, such as train or val test")
+    add("--per_shard", type=int, default=1000, help="coco, folder, mmc4, text, idx: samples in each shard")
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -20,9 +20,22 @@ import numpy as np
 
 from . import boxes
 from .boxes import Box
-from .convert import image_extension, image_finder, run_converter, shuffled, skip, write_all
-from .errors import Rejected, UserError
-from .formats import files, images, layouts, pickles, text, weights
+from .convert import (
+    fitted_expressions,
+    fitted_objects,
+    image_extension,
+    image_finder,
+    require_image,
+    run_converter,
+    shuffled,
+    skip,
+    skipping,
+    write_all,
+)
+from .errors import Rejected, UserError, first_line
+from .formats import conversations, files, frames, images, layouts, pickles, text, weights
+from .formats.annotations import as_text, name_unused
+from .formats.captions import Embedded, Spool
 from .formats.shards import Members, Shards
 from .grounded import evals
 
@@ -57,7 +70,7 @@ OTHER_NAMES = {  # what captions call COCO's categories, besides their names
 class _Draft(NamedTuple):
     """A sample whose image has not been read yet."""
 
-    url: str | None
+    url: str | Embedded | None
     caption: str
     stated: dict[str, Any]
 
@@ -66,7 +79,7 @@ def sample(image: str | bytes | None, caption: str, stated: dict[str, Any]) -> M
     """`image` is a URL or a file's content, and `stated` becomes the JSON member. Empty members are left out."""
     members = {}
     if isinstance(image, str):
-        members[image_extension(image)] = images.read_encoded(image)
+        members[image_extension(image)] = images.read_encoded(require_image(image))
     elif image:
         members["jpg"] = image
     members["txt"] = caption.encode(errors="replace")
@@ -76,10 +89,9 @@ def sample(image: str | bytes | None, caption: str, stated: dict[str, Any]) -> M
 
 def _shuffled_samples(drafts: Sequence[_Draft], skipped: Counter[str]) -> Samples:
     for draft in shuffled(drafts):
-        try:
-            yield sample(draft.url, draft.caption, draft.stated)
-        except Rejected as rejected:
-            skip(skipped, rejected.reason, rejected.detail)
+        with skipping(skipped):
+            image = draft.url.read() if isinstance(draft.url, Embedded) else draft.url
+            yield sample(image, draft.caption, draft.stated)
 
 
 def _read_shards(pattern: str, skipped: Counter[str]) -> Iterator[tuple[str, bytes, Members]]:
@@ -87,11 +99,9 @@ def _read_shards(pattern: str, skipped: Counter[str]) -> Iterator[tuple[str, byt
     shards = Shards(pattern)
     for shard, count in enumerate(shards.counts):
         for index in range(count):
-            try:
+            with skipping(skipped):
                 name, members = shards.read(shard, index)
                 yield name, images.among(members), members
-            except Rejected as rejected:
-                skip(skipped, rejected.reason, rejected.detail)
 
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -140,9 +150,14 @@ def coco(args: argparse.Namespace, skipped: Counter[str]) -> Samples:
     folder, _, name = args.source.rpartition("/")
     instances = args.annotations or files.join(folder or ".", name.replace("captions", "instances"))
     finder = image_finder(args)
-    objects_in = layouts.read_coco_objects(instances, finder)
+    items = layouts.read_coco_captions(args.source, finder, getattr(args, "splits", ()), usual_split="train")
+    objects_in = fitted_objects(instances, finder, args, skipped)
+    if not any(item.image in objects_in for item in items):
+        raise UserError(f"{instances} has no box in any image of {args.source}; are the two of one split?")
     drafts = []
-    for item in layouts.read_coco_captions(args.source, finder):
+    for item in items:
+        if objects_in.get(item.image) == []:  # it was skipped
+            continue
         objects = _corners_by_category(objects_in.get(item.image, []))
         for caption in item.answers:
             drafts.append(_Draft(item.image, caption, {"phrases": named_objects(caption, objects)}))
@@ -153,15 +168,12 @@ def coco(args: argparse.Namespace, skipped: Counter[str]) -> Samples:
 
 
 def refcoco(args: argparse.Namespace, skipped: Counter[str]) -> Samples:
-    finder = image_finder(args)
+    chosen, _ = fitted_expressions(args, skipped)
     drafts = []
-    for ref in layouts.read_expressions(args.source, args.annotations):
-        if args.splits and ref["split"] not in args.splits:
-            continue
+    for ref in chosen:
+        corners = boxes.to_corners(ref["bbox"], ref["width"], ref["height"])
         for sentence in ref["sentences"]:
-            corners = boxes.to_corners(ref["bbox"], ref["width"], ref["height"])
-            url = finder.find(ref["file_name"], args.source)
-            drafts += expression_samples(url, sentence, [corners])
+            drafts += expression_samples(ref["url"], sentence, [corners])
     return _shuffled_samples(drafts, skipped)
 
 
@@ -184,46 +196,81 @@ def grit_phrases(row: dict[str, Any]) -> list[Phrase]:
     return phrases
 
 
-def _grit_rows(args: argparse.Namespace, skipped: Counter[str]) -> Iterator[tuple[str, Any, str | bytes | None]]:
+def _grit_rows(args: argparse.Namespace, skipped: Counter[str]) -> Iterator[tuple[str, Any, str | bytes]]:
     """For each row: where it stands, its columns, and its image's URL or content."""
-    if args.source.endswith((".json", ".jsonl")):
-        url_of = {files.stem(name): url for name, url in image_finder(args).by_name.items()}
+    if re.search(r"\.(jsonl?|parquet)(\.gz|\.zip)?$", args.source.lower()):
+        finder = image_finder(args)
         for where, row in text.read_records(args.source):
-            yield where, row, url_of.get(str(row.get("key")))
-    else:
-        for where, image, members in _read_shards(args.source, skipped):
-            yield where, json.loads(members.get("json", b"{}")), image
+            yield where, row, finder.find(str(row.get("key")), args.source)
+        return
+    for where, image, members in _read_shards(args.source, skipped):
+        try:
+            row = json.loads(members.get("json", b"{}"))
+        except (ValueError, RecursionError) as error:
+            skip(skipped, "bad_json", f"{where}: {first_line(error)}")
+        else:
+            yield where, row, image
+
+
+def _fit_grit(
+    phrases: list[Phrase], row: dict[str, Any], image: str | bytes, where: str, fitter: frames.Fitter
+) -> None:
+    """GRIT's boxes are shares of the image, so they outlast any resizing, but no turning, padding or cropping."""
+    header = images.header(image)
+    downloaded = frames.stated_size(row, "original_")  # img2dataset's note of the size before its own resizing
+    try:
+        frame = frames.frame_of(header, downloaded or frames.stated_size(row), where)
+    except Rejected as rejected:
+        if downloaded and not fitter.stretched:
+            raise Rejected(rejected.reason, f"{rejected.detail}; download with --resize_mode keep_ratio") from None
+        fitter.warn(where, "has an image of another shape than is stated; its boxes are wrong if that was cropped")
+        return
+    for phrase in phrases:
+        phrase["boxes"] = [boxes.upright(corners, frame.orientation) for corners in phrase["boxes"]]
 
 
 def grit(args: argparse.Namespace, skipped: Counter[str]) -> Samples:
     """From rows whose images are named after their key, or from the shards that img2dataset made of those rows."""
+    fitter = frames.Fitter(getattr(args, "stretched", False))
     for where, row, image in _grit_rows(args, skipped):
         try:
-            caption = row["caption"]
+            caption = as_text(row["caption"], where)
             phrases = grit_phrases(row)
-        except (KeyError, TypeError, ValueError):
+            if not all(len(phrase["boxes"][0]) == 4 and boxes.is_box(phrase["boxes"][0]) for phrase in phrases):
+                raise ValueError
+        except (AttributeError, KeyError, TypeError, ValueError, OverflowError):
             raise UserError(f'{where}: expected GRIT\'s "caption" and "noun_chunks"') from None
-        if image is None:
-            skip(skipped, "missing_image", where)
-        else:
-            yield sample(image, caption, {"phrases": phrases})
+        with skipping(skipped):
+            if not caption.strip():
+                raise Rejected("no_caption", where)
+            members = sample(image, caption, {})  # first, since it refuses a missing or oversized image
+            _fit_grit(phrases, row, image, where, fitter)
+            yield {**members, "json": json.dumps({"phrases": phrases}).encode()}
 
 
 def llava(args: argparse.Namespace, skipped: Counter[str]) -> Samples:
-    """LLaVA's conversations, which need not have an image."""
+    """LLaVA's conversations or chat messages, with one image or none."""
     finder = image_finder(args)
+    spool = Spool()
     drafts = []
+    unused: set[str] = set()
     for where, row in text.read_records(args.source):
-        turns = []
-        for turn in layouts.table(row, where, "conversations", {"from": str, "value": str}):
-            said = turn["value"].replace("<image>", "").strip()
-            turns.append({"from": turn["from"], "value": said})
-        try:
-            url = finder.find(row["image"], where) if row.get("image") else None
-        except UserError as error:
-            skip(skipped, "missing_image", str(error))
-            continue
-        drafts.append(_Draft(url, "", {"conversations": turns}))
+        talk = conversations.read(row, where)
+        unused.update(talk.unused)
+        with skipping(skipped):
+            if len(talk.images) > 1:
+                raise Rejected("several_images", f"{where} has {len(talk.images)} images, and the model sees one")
+            if not talk.images and (talk.shows_image or "video" in talk.unused):
+                raise Rejected("missing_image", f'{where} is about a picture, but has no "image"')
+            if not any(turn["from"] == "gpt" and turn["value"] for turn in talk.turns):
+                raise Rejected("no_answer", where)
+            image = talk.images[0] if talk.images else None
+            if isinstance(image, bytes):
+                image = spool.add(image, where)
+            elif image:
+                image = require_image(finder.find(image, args.source))
+            drafts.append(_Draft(image, "", {"conversations": talk.turns}))
+    name_unused(args.source, unused)
     return _shuffled_samples(drafts, skipped)
 
 
@@ -300,7 +347,8 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--annotations", default="", help="coco, refcoco: the instances file (default: beside the source)")
     add("--images", default="", help="the folder of images (default: beside the source)")
     add("--objects", action="store_true", help="coco: also write samples that ask for a category by its name alone")
-    add("--splits", nargs="*", default=[], help="refcoco: the splits to keep (default: every split)")
+    add("--splits", nargs="*", default=[], help="coco, refcoco: the splits to keep")
+    add("--stretched", action="store_true", help="coco, refcoco, grit: the images were resized out of shape")
     add("--tokenizer", default="google-bert/bert-base-uncased", help="pyd: the tokenizer that the detector used")
     add("--per_shard", type=int, default=1000, help="samples in each shard")
 

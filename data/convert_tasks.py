@@ -23,8 +23,17 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from .boxes import Box
-from .convert import image_finder, run_converter, shuffled, skip, with_skipped
-from .errors import Rejected, UserError
+from .convert import (
+    fitted_expressions,
+    fitted_objects,
+    image_finder,
+    require_image,
+    run_converter,
+    shuffled,
+    skipping,
+    with_skipped,
+)
+from .errors import UserError
 from .formats import files, images, layouts, text
 
 Entries = Iterator[dict[str, Any]]
@@ -34,9 +43,13 @@ ANSWERS = 3128  # the length of the original's list of VQA answers
 # Pre-training: JSON Lines, with each image inside its record
 
 
+def _captioned(args: argparse.Namespace, usual_split: str) -> list[layouts.Item]:
+    return layouts.read_coco_captions(args.source, image_finder(args), getattr(args, "splits", ()), usual_split)
+
+
 def image_records(args: argparse.Namespace, skipped: Counter[str]) -> Entries:
     """Each of COCO's images with its captions."""
-    items = layouts.read_coco_captions(args.source, image_finder(args))
+    items = _captioned(args, "train")
     records = [(item.image, {"caption": item.answers}) for item in items]
     return _with_images(records, skipped)
 
@@ -44,21 +57,19 @@ def image_records(args: argparse.Namespace, skipped: Counter[str]) -> Entries:
 def region_records(args: argparse.Namespace, skipped: Counter[str]) -> Entries:
     """Each of COCO's images with its boxes. A box's caption is the name of its category."""
     records = []
-    for url, in_image in layouts.read_coco_objects(args.source, image_finder(args)).items():
+    for url, in_image in fitted_objects(args.source, image_finder(args), args, skipped).items():
         regions = [{"bb": thing.box, "caption": thing.category} for thing in in_image]
-        records.append((url, {"elems": regions}))
+        if regions:
+            records.append((url, {"elems": regions}))
     return _with_images(records, skipped)
 
 
 def _with_images(records: Sequence[tuple[str, dict[str, Any]]], skipped: Counter[str]) -> Entries:
     """From pairs of an image's URL and its record: the records, shuffled, each with its image as base64."""
     for url, record in shuffled(records):
-        try:
-            content = images.read_encoded(url)
-        except Rejected as rejected:
-            skip(skipped, rejected.reason, rejected.detail)
-            continue
-        yield {"binary": base64.b64encode(content).decode(), **record}
+        with skipping(skipped):
+            content = images.read_encoded(require_image(url))
+            yield {"binary": base64.b64encode(content).decode(), **record}
 
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -67,15 +78,15 @@ def _with_images(records: Sequence[tuple[str, dict[str, Any]]], skipped: Counter
 
 def gallery(args: argparse.Namespace, _: Counter[str]) -> Entries:
     """For evaluation: each of COCO's images with the list of its captions."""
-    for item in layouts.read_coco_captions(args.source, image_finder(args)):
+    for item in _captioned(args, "val"):
         yield {"image": item.image, "caption": item.answers, "image_id": item.id}
 
 
 def pairs(args: argparse.Namespace, skipped: Counter[str]) -> Entries:
     """For training: each of COCO's captions with its image."""
-    for entry in gallery(args, skipped):
-        for caption in entry["caption"]:
-            yield {**entry, "caption": caption}
+    for item in _captioned(args, "train"):
+        for caption in item.answers:
+            yield {"image": item.image, "caption": caption, "image_id": item.id}
 
 
 def vqa(args: argparse.Namespace, _: Counter[str]) -> Entries:
@@ -101,26 +112,22 @@ def answers(args: argparse.Namespace, _: Counter[str]) -> Iterator[str]:
 
 def refcoco(args: argparse.Namespace, _: Counter[str]) -> Entries:
     """Each entry's "dets" are the boxes of all expressions about its image: true boxes, not a detector's."""
-    finder = image_finder(args)
-    refs = layouts.read_expressions(args.source, args.annotations)
+    chosen, in_their_images = fitted_expressions(args, skipped=_)
     candidates: dict[str, list[Box]] = {}
-    for ref in refs:
-        in_image = candidates.setdefault(ref["file_name"], [])
+    for ref in in_their_images:
+        in_image = candidates.setdefault(ref["url"], [])
         if ref["bbox"] not in in_image:
             in_image.append(ref["bbox"])
 
-    for ref in refs:
-        if args.splits and ref["split"] not in args.splits:
-            continue
+    for ref in chosen:
         truth = {field: ref[field] for field in ("ref_id", "bbox", "height", "width", "split")}
         for sentence in ref["sentences"]:
-            image = finder.find(ref["file_name"], args.source)
-            yield {"image": image, "text": sentence, **truth, "dets": candidates[ref["file_name"]]}
+            yield {"image": ref["url"], "text": sentence, **truth, "dets": candidates[ref["url"]]}
 
 
 def objects(args: argparse.Namespace, _: Counter[str]) -> Entries:
     """Like refcoco, from COCO's boxes. The expressions are the names of the categories that an image has just once."""
-    for url, in_image in layouts.read_coco_objects(args.source, image_finder(args)).items():
+    for url, in_image in fitted_objects(args.source, image_finder(args), args, skipped=_).items():
         counts = Counter(thing.category for thing in in_image)
         candidates = [thing.box for thing in in_image]
         for category, box, (width, height) in in_image:
@@ -146,7 +153,7 @@ def nlvr2(args: argparse.Namespace, skipped: Counter[str]) -> Entries:
             subfolders = [name for name in (split, directory) if name]
             left = files.join(folder, *subfolders, f"{pair_name}-img0.png")
             right = files.join(folder, *subfolders, f"{pair_name}-img1.png")
-        if not files.exists(left):
+        if not (files.exists(left) and files.exists(right)):
             absent += 1
         yield {"images": [left, right], "sentence": sentence, "label": str(label).capitalize()}
     if absent:
@@ -178,7 +185,7 @@ def _written_path(url: str, root: str) -> str:
 
 def _as_line(entry: dict[str, Any] | str, root: str) -> bytes:
     if isinstance(entry, dict) and "image" in entry:
-        entry["image"] = _written_path(entry["image"], root)
+        entry["image"] = _written_path(require_image(entry["image"]), root)
     if isinstance(entry, dict) and "images" in entry:
         entry["images"] = [_written_path(url, root) for url in entry["images"]]
     return json.dumps(entry).encode() + b"\n"
@@ -190,14 +197,17 @@ def convert(args: argparse.Namespace) -> None:
     is_list = args.format not in ("images", "regions")
     skipped: Counter[str] = Counter()
     count = 0
+    if files.exists(args.out):
+        raise UserError(f"{args.out} already exists; delete it or choose another name")
     with files.create(args.out) as file:
         for entry in read(args, skipped):
-            if is_list:
-                file.write(b"," if count else b"[")
-            file.write(_as_line(entry, args.image_root))
-            count += 1
+            with skipping(skipped):
+                line = _as_line(entry, args.image_root)
+                opening = b"," if count else b"["
+                file.write(opening + line if is_list else line)
+                count += 1
         if not count:
-            raise UserError(f"no usable entries in {args.source}")
+            raise UserError(with_skipped(f"no usable entries in {args.source}", skipped))
         if is_list:
             file.write(b"]\n")
     print(with_skipped(f"wrote {count} entries to {args.out}", skipped))
@@ -208,10 +218,11 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
     add("format", choices=list(FORMATS))
     add("source", help="the official file")
     add("out", help="the file or URL to write")
-    add("--annotations", default="", help="vqa: the answers. refcoco: instances.json (default: beside the source)")
+    add("--annotations", default="", help="vqa, refcoco: the answers, or instances.json (default: beside the refs)")
     add("--images", default="", help="the folder of images (default: beside the source)")
     add("--image_root", default="", help="write image paths relative to this folder (default: absolute paths)")
-    add("--splits", nargs="*", default=[], help="refcoco: the splits to keep (default: every split)")
+    add("--splits", nargs="*", default=[], help="refcoco, images, pairs, gallery: the splits to keep")
+    add("--stretched", action="store_true", help="regions, refcoco, objects: the images were resized out of shape")
 
 
 def main(argv: Sequence[str] | None = None) -> None:

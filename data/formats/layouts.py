@@ -1,15 +1,20 @@
-"""Public annotation layouts: COCO, VQAv2, RefCOCO and folders of classes."""
+"""Public annotation layouts: COCO, Karpathy's splits, VQAv2, RefCOCO and folders of classes."""
 
 from __future__ import annotations
 
+import math
 import os
 import re
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from .. import boxes
+from ..console import say
 from ..errors import UserError, some
-from . import files, images, pickles, text
+from . import files, frames, images, pickles, text
+from .annotations import ID, as_text, by_id, id_text, of_splits, one_line, table
+from .finder import ImageFinder
 
 
 class Item(NamedTuple):
@@ -19,152 +24,172 @@ class Item(NamedTuple):
     question: str = ""
 
 
-def table(document: Any, url: str, key: str, fields: dict[str, Any]) -> list[dict[str, Any]]:
-    """document[key], checked to be a list of objects. `fields` gives each field that they need, with its type."""
-    if not isinstance(document, dict):
-        raise UserError(f'{url}: expected a list under "{key}"; it is not a JSON object')
-    rows = document.get(key)
-    if not isinstance(rows, list) or not rows:
-        raise UserError(f'{url}: expected a list under "{key}"; it has {some(list(document))}')
-    for number, row in enumerate(rows, 1):
-        for field, kind in fields.items():
-            if not isinstance(row, dict) or not isinstance(row.get(field), kind):
-                raise UserError(f'{url}: entry {number} of "{key}" has no usable "{field}"')
-    return rows
-
-
-def _by_id(rows: list[dict[str, Any]]) -> dict[Any, dict[str, Any]]:
-    return {row["id"]: row for row in rows}
-
-
-class ImageFinder:
-    """Looks images up in a few folders and their direct sub-folders, by name or by the COCO id in their name."""
-
-    def __init__(self, folders: Sequence[str]) -> None:
-        for folder in folders:
-            if not files.is_dir(folder):
-                raise UserError(f"{folder} is not a folder of images")
-        self.folders = folders
-        self.by_name: dict[str, str] = {}
-        self.by_id: dict[int, str] = {}
-        for folder in folders:
-            self._add_images_in(folder)
-            for name in files.names_in(folder):
-                if "." not in name:  # likely a sub-folder; asking the storage about every name would be slow
-                    self._add_images_in(files.join(folder, name))
-
-    def _add_images_in(self, folder: str) -> None:
-        """Of two images with the same name or id, the one that was found first stays."""
-        for name in files.names_in(folder):
-            if not images.is_image_name(name):
-                continue
-            url = files.join(folder, name)
-            self.by_name.setdefault(name, url)
-            numbered = re.search(r"(?P<id>\d+)\.\w+$", name)  # as in COCO_val2014_000000000042.jpg
-            if numbered:
-                self.by_id.setdefault(int(numbered["id"]), url)
-
-    @classmethod
-    def beside(cls, url: str) -> ImageFinder:
-        """Looks where the official layouts keep images: in an annotation file's folder, or above `annotations/`."""
-        folder = os.path.dirname(url if "://" in url else os.path.abspath(url))
-        if files.basename(folder) == "annotations":
-            folder = os.path.dirname(folder)
-        return cls([folder])
-
-    def find(self, key: int | str, source: str) -> str:
-        """The URL for an image's id, name or relative path. `source` is the file that asks for it, for the error."""
-        if isinstance(key, int):
-            url = self.by_id.get(key)
-        else:
-            url = self.by_name.get(key)
-            if not url and "/" in key:
-                url = files.first_existing(files.join(folder, key) for folder in self.folders)
-        if not url:
-            raise UserError(f"{source} names the image {key}, which is not in {some(list(self.folders))}")
-        return url
-
-
 # ---------------------------------------------------------------------------------------------------------------------
 # COCO
 
 
-def read_coco_captions(url: str, finder: ImageFinder | None = None) -> list[Item]:
-    """One item for each image that has captions."""
+def read_coco_captions(
+    url: str, finder: ImageFinder | None = None, splits: Sequence[str] = (), usual_split: str = "val"
+) -> list[Item]:
+    """One item for each image that has captions. Of Karpathy's layout it takes `splits`, or else the usual one."""
     document = text.read_json(url)
-    captions_of: dict[str, list[str]] = {}  # ids are compared as text: some files have both 7 and "7"
-    for row in table(document, url, "annotations", {"image_id": (int, str), "caption": str}):
-        one_line = " ".join(row["caption"].split())
-        captions_of.setdefault(str(row["image_id"]), []).append(one_line)
+    finder = finder or ImageFinder.beside(url)
+    if _is_karpathys(document):
+        found = _karpathy_captions(document, url)
+    else:
+        found = _coco_captions(document, url)
+        usual_split = ""
+    items = []
+    for item in of_splits(found, url, splits, usual_split):
+        captions = list(filter(None, item.answers))
+        if captions:
+            items.append(Item(item.id, finder.find(item.image, url), captions))
+    empty = sum(item.answers.count("") for _, item in found)
+    if empty:
+        say(f"warning: {url}: {empty} captions are empty, and left out")
+    return items
 
-    rows = table(document, url, "images", {"id": (int, str), "file_name": str})
-    image_of = {str(row["id"]): row for row in rows}
+
+def _coco_captions(document: Any, url: str) -> list[tuple[str, Item]]:
+    """Each image's split, if it states one, and an item with the image's name."""
+    captions_of = captions_by_image(document, url)
+    image_of = by_id(table(document, url, "images", {"id": ID, "file_name": str}), url, "images")
     unknown = sorted(set(captions_of) - set(image_of))
     if unknown:
         raise UserError(f'{url}: captions name ids that are not in "images": {some(unknown)}')
-
-    finder = finder or ImageFinder.beside(url)
-    items = []
+    found = []
     for image_id, image in image_of.items():
-        if image_id in captions_of:
-            items.append(Item(image["id"], finder.find(image["file_name"], url), captions_of[image_id]))
-    return items
+        captions = [" ".join(caption.split()) for caption in captions_of.get(image_id, [])]
+        found.append((str(image.get("split", "")), Item(image["id"], image["file_name"], captions)))
+    return found
+
+
+def captions_by_image(document: Any, url: str) -> dict[str, list[str]]:
+    """A COCO file's captions, by the `id_text` of their image."""
+    rows = table(document, url, "annotations", {"image_id": ID})
+    if not any("caption" in row for row in rows):
+        raise UserError(f'{url}: its "annotations" have no "caption", only {some(list(rows[0]))}')
+    captions_of: dict[str, list[str]] = {}
+    for row in rows:
+        captions_of.setdefault(id_text(row["image_id"]), []).append(as_text(row.get("caption"), url))
+    return captions_of
+
+
+def _is_karpathys(document: Any) -> bool:
+    return isinstance(document, dict) and "images" in document and "annotations" not in document
+
+
+def _karpathy_captions(document: Any, url: str) -> list[tuple[str, Item]]:
+    rows = table(document, url, "images", {})
+    if not any(isinstance(row, dict) and "sentences" in row for row in rows):
+        raise UserError(f'{url}: expected COCO\'s "annotations", or Karpathy\'s "sentences" in each of its "images"')
+    found = []
+    for number, row in enumerate(table(document, url, "images", {"filename": str, "sentences": list})):
+        sentences = (
+            table(row, f"{url}, image {row['filename']}", "sentences", {"raw": object}) if row["sentences"] else []
+        )
+        captions = [one_line(sentence.get("raw"), url) for sentence in sentences]
+        path = "/".join(filter(None, [row.get("filepath"), row["filename"]]))
+        found.append((str(row.get("split", "")), Item(row.get("cocoid", row.get("imgid", number)), path, captions)))
+    return found
 
 
 class CocoObject(NamedTuple):
     category: str
     box: list[float]  # x, y, width, height in pixels
-    image_size: tuple[int, int]  # width, height
+    image_size: Any  # the width and height that the file states, or None
 
 
 def read_coco_objects(url: str, finder: ImageFinder | None = None) -> dict[str, list[CocoObject]]:
     """The objects in each image that has any, by its URL. Crowds and boxes under two pixels are left out."""
     document = text.read_json(url)
     finder = finder or ImageFinder.beside(url)
-    category_of = _by_id(table(document, url, "categories", {"id": int, "name": str}))
-    image_of = _by_id(table(document, url, "images", {"id": int, "file_name": str, "width": int, "height": int}))
+    category_of = by_id(table(document, url, "categories", {"id": ID, "name": str}), url, "categories")
+    image_of = by_id(table(document, url, "images", {"id": ID, "file_name": str}), url, "images")
     objects: dict[str, list[CocoObject]] = {}
-    for row in table(document, url, "annotations", {"image_id": int, "category_id": int, "bbox": list}):
-        image = image_of.get(row["image_id"])
-        category = category_of.get(row["category_id"])
-        if image is None or category is None or not boxes.is_box(row["bbox"]):
-            raise UserError(f"{url}: annotation {row.get('id')} has an unknown image or category, or no box")
-        _, _, width, height = row["bbox"][:4]
-        if row.get("iscrowd") or min(width, height) < 2:
-            continue
-        in_image = objects.setdefault(finder.find(image["file_name"], url), [])
-        in_image.append(CocoObject(category["name"], row["bbox"], (image["width"], image["height"])))
+    left_out: Counter[str] = Counter()
+    for row in table(document, url, "annotations", {"image_id": ID, "category_id": ID, "bbox": list}):
+        where = f"{url}: annotation {row.get('id')}"
+        image = image_of.get(id_text(row["image_id"]))
+        category = category_of.get(id_text(row["category_id"]))
+        if image is None or category is None:
+            raise UserError(f"{where} has an unknown image or category")
+        size = frames.stated_size(image)
+        box = plain_box(row, size, where)
+        _, _, width, height = box[:4]
+        if id_text(row.get("iscrowd")).lower() in ("1", "true"):
+            left_out["crowds"] += 1
+        elif min(width, height) < 2:
+            left_out["boxes under two pixels"] += 1
+        else:
+            thing = CocoObject(as_text(category["name"], where), box, size)
+            objects.setdefault(finder.find(image["file_name"], url), []).append(thing)
+    if left_out:
+        say(f"{url}: left out {' and '.join(f'{count} {what}' for what, count in left_out.items())}")
     return objects
+
+
+def plain_box(row: dict[str, Any], size: Sequence[float] | None, where: str) -> list[float]:
+    """A row's "bbox". One with a rotation, as CVAT exports it, gives the plain box around it, within the image."""
+    box = row["bbox"]
+    if not boxes.is_box(box):
+        raise UserError(f'{where}: its "bbox" is not four numbers')
+    stated = {**row, **row["attributes"]} if isinstance(row.get("attributes"), dict) else row
+    has_score = len(box) == 5 and isinstance(box[4], (int, float)) and 0 <= box[4] <= 1
+    if (len(box) > 4 and not has_score) or stated.get("angle") or stated.get("theta"):
+        raise UserError(f'{where}: a box with an angle of unknown unit; state it as "rotation", in degrees')
+    if stated.get("bbox_mode", 1) != 1:  # Detectron2's number for x, y, width, height
+        raise UserError(f'{where}: its "bbox_mode" is not that of x, y, width and height in pixels')
+    try:
+        degrees = float(stated.get("rotation") or 0)
+    except (TypeError, ValueError):
+        degrees = math.nan
+    if not math.isfinite(degrees):
+        raise UserError(f'{where}: its "rotation" is not a number of degrees')
+    if not degrees:
+        return box
+    around = boxes.turned(box, degrees)
+    return boxes.overlap(around, [0, 0, *size]) if size else around
 
 
 # ---------------------------------------------------------------------------------------------------------------------
 # VQAv2
 
 
-def read_vqa_answers(url: str) -> dict[int, list[str]]:
+def _answered(url: str) -> dict[str, dict[str, Any]]:
+    """The annotations by the `id_text` of their question, each with its "answers" as a list of texts."""
+    rows = table(text.read_json(url), url, "annotations", {"question_id": ID, "answers": list})
+    for row in rows:
+        where = f"{url}, question {row['question_id']}"
+        given = [entry.get("answer") if isinstance(entry, dict) else entry for entry in row["answers"]]
+        if not given or None in given:
+            raise UserError(f'{where}: expected "answers", each with an "answer"')
+        row["answers"] = [as_text(answer, where) for answer in given]
+    return by_id(rows, url, "annotations", "question_id")
+
+
+def read_vqa_answers(url: str) -> dict[int | str, list[str]]:
     """The human answers, by question id."""
-    answers_of = {}
-    for row in table(text.read_json(url), url, "annotations", {"question_id": int, "answers": list}):
-        given = table(row, url, "answers", {"answer": str})
-        answers_of[row["question_id"]] = [entry["answer"] for entry in given]
-    return answers_of
+    return {row["question_id"]: row["answers"] for row in _answered(url).values()}
 
 
 def read_vqa(questions: str, annotations: str, finder: ImageFinder | None = None) -> list[Item]:
     """From the files of questions and of answers. Without `annotations`, as for the test split, no item has answers."""
-    fields = {"question_id": int, "image_id": int, "question": str}
+    fields = {"question_id": ID, "image_id": ID, "question": str}
     rows = table(text.read_json(questions), questions, "questions", fields)
-    answers_of = read_vqa_answers(annotations) if annotations else {row["question_id"]: [] for row in rows}
-    missing = [str(row["question_id"]) for row in rows if row["question_id"] not in answers_of]
+    asked = by_id(rows, questions, "questions", "question_id")
+    answered = _answered(annotations) if annotations else {key: {"answers": []} for key in asked}
+    missing = [key for key in asked if key not in answered]
     if missing:
         raise UserError(f"{annotations} has no answers to the questions {some(missing)}; are the two of one split?")
 
     finder = finder or ImageFinder.beside(questions)
     items = []
-    for row in rows:
-        question_id = row["question_id"]
+    for key, row in asked.items():
+        if id_text(answered[key].get("image_id", row["image_id"])) != id_text(row["image_id"]):
+            raise UserError(f"{annotations} has another image for the question {key}; are the two of one split?")
         image = finder.find(row["image_id"], questions)
-        items.append(Item(question_id, image, answers_of[question_id], row["question"]))
+        items.append(Item(row["question_id"], image, answered[key]["answers"], as_text(row["question"], questions)))
     return items
 
 
@@ -185,28 +210,35 @@ def read_expressions(url: str, instances_url: str = "") -> list[dict[str, Any]]:
 
 def _flat_expressions(url: str) -> list[dict[str, Any]]:
     document = {"list": [row for _, row in text.read_records(url)]}
-    fields = {"sents": str, "bbox": list, "height": int, "width": int, "img_id": str}
+    fields = {"sents": str, "bbox": list, "height": ID, "width": ID, "img_id": str}
     refs = []
     for number, row in enumerate(table(document, url, "list", fields)):
         image_name, _, _ = row["img_id"].rpartition("_")  # an image's name, and then a number for the expression
         defaults = {"split": "", "file_name": f"{image_name}.jpg"}
-        refs.append({**defaults, **row, "ref_id": number, "sentences": [row["sents"]]})
+        box = plain_box(row, frames.stated_size(row), f"{url}, entry {number + 1}")
+        found = {"ref_id": number, "sentences": [as_text(row["sents"], url)], "bbox": box}
+        refs.append({**defaults, **row, **found})
     return refs
 
 
 def _official_expressions(url: str, instances_url: str) -> list[dict[str, Any]]:
     instances = text.read_json(instances_url)
-    object_of = _by_id(table(instances, instances_url, "annotations", {"id": int, "bbox": list}))
-    image_of = _by_id(table(instances, instances_url, "images", {"id": int, "height": int, "width": int}))
+    things = table(instances, instances_url, "annotations", {"id": ID, "bbox": list})
+    pictures = table(instances, instances_url, "images", {"id": ID, "height": ID, "width": ID})
+    object_of = by_id(things, instances_url, "annotations")
+    image_of = by_id(pictures, instances_url, "images")
     refs = []
-    for ref in table({"refs": pickles.read(url)}, url, "refs", {"ref_id": int, "split": str}):
-        thing = object_of.get(ref.get("ann_id"))
-        image = image_of.get(ref.get("image_id"))
-        if thing is None or image is None:
+    for ref in table({"refs": pickles.read(url)}, url, "refs", {"ref_id": ID, "split": str}):
+        image_id = id_text(ref.get("image_id"))
+        thing = object_of.get(id_text(ref.get("ann_id")))
+        image = image_of.get(image_id)
+        if thing is None or image is None or id_text(thing.get("image_id", image_id)) != image_id:
             raise UserError(f"{instances_url} lacks the box or the image of ref {ref['ref_id']} in {url}")
         about_image = {field: image.get(field) for field in ("height", "width", "file_name")}
-        sentences = [sentence["sent"] for sentence in ref.get("sentences", [])]
-        refs.append({**ref, **about_image, "bbox": thing["bbox"], "sentences": sentences})
+        box = plain_box(thing, frames.stated_size(image), f"{instances_url}: annotation {thing['id']}")
+        said = table(ref, f"{url}, ref {ref['ref_id']}", "sentences", {"sent": str}) if ref.get("sentences") else []
+        sentences = [as_text(sentence["sent"], url) for sentence in said]
+        refs.append({**ref, **about_image, "bbox": box, "sentences": sentences})
     return refs
 
 

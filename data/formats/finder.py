@@ -1,0 +1,131 @@
+"""From the name or id in an annotation to its image file."""
+
+from __future__ import annotations
+
+import os
+import posixpath
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Sequence
+
+from ..errors import UserError, some
+from . import files, images
+from .annotations import SPLITS, id_text
+
+
+class Missing(str):
+    """The URL at which an image was expected."""
+
+
+def _loosely(name: str) -> str:
+    """Windows ignores a name's case, and macOS spells its accents in another way."""
+    return unicodedata.normalize("NFC", name).casefold()
+
+
+def _words(name: str) -> set[str]:
+    """Such as {"captions", "val", "2017"}, with each split under one name."""
+    return {SPLITS.get(word, word) for word in re.findall(r"[a-z]+|\d+", name.lower())}
+
+
+class ImageFinder:
+    """Looks images up in a few folders and their direct sub-folders: by path, name, stem, or the number in the name.
+
+    With `may_lack`, an image that is not there gives a `Missing` instead of an error.
+    """
+
+    def __init__(self, folders: Sequence[str], may_lack: bool = False) -> None:
+        for folder in folders:
+            if not files.is_dir(folder):
+                raise UserError(f"{folder} is not a folder of images")
+        self.folders = folders
+        self.may_lack = may_lack
+        self.by_name: dict[str, str] = {}  # the first image of each name
+        self.by_id: dict[int, str] = {}
+        self._named: dict[str, list[str]] = defaultdict(list)  # all images of each name, and of each stem
+        self._numbered: dict[int, list[str]] = defaultdict(list)
+        self._words_of: dict[str, set[str]] = {}  # of the name of each folder that has images
+        self._found: dict[tuple[int | str, str], str] = {}
+        for folder in folders:
+            self._add_images_in(folder)
+            for name in files.names_in(folder):
+                # Asking a remote storage about every name would be slow.
+                if "." not in name or (files.is_local(folder) and not images.is_image_name(name)):
+                    self._add_images_in(files.join(folder, name))
+        self._names_repeat = any(len(self._named[_loosely(name)]) > 1 for name in self.by_name)
+
+    def _add_images_in(self, folder: str) -> None:
+        folder = folder.rstrip("/") or "/"
+        names = [] if folder in self._words_of else list(filter(images.is_image_name, files.names_in(folder)))
+        if names:
+            self._words_of[folder] = _words(files.basename(folder))
+        for name in names:
+            url = files.join(folder, name)
+            self.by_name.setdefault(name, url)
+            self._named[_loosely(name)].append(url)
+            self._named[_loosely(files.stem(name))].append(url)
+            numbered = re.search(r"(?P<id>\d+)\.\w+$", name)  # as in COCO_val2014_000000000042.jpg
+            if numbered:
+                self.by_id.setdefault(int(numbered["id"]), url)
+                self._numbered[int(numbered["id"])].append(url)
+
+    @classmethod
+    def beside(cls, url: str, may_lack: bool = False) -> ImageFinder:
+        """Looks where the official layouts keep images: in an annotation file's folder, or above `annotations/`."""
+        folder = os.path.dirname(url if "://" in url else os.path.abspath(url))
+        if files.basename(folder).lower() == "annotations":
+            folder = os.path.dirname(folder)
+        return cls([folder], may_lack)
+
+    def find(self, key: int | str, source: str) -> str:
+        """The URL for an image's id, name or path. `source` is the annotation file that asks for it."""
+        if (key, source) not in self._found:
+            self._found[key, source] = self._find(id_text(key).replace("\\", "/"), source)
+        return self._found[key, source]
+
+    def _find(self, key: str, source: str) -> str:
+        is_absolute = key.startswith(("/", *(f"{folder}/" for folder in self.folders if "://" in folder)))
+        if is_absolute:
+            urls = [key] if files.exists(key) else []
+        else:
+            key = posixpath.normpath(key)
+            urls = self._at_path(key) if "/" in key else self._with_name(key, source)
+        if len(urls) > 1 and len({images.read_encoded(url) for url in urls}) > 1:  # copies are no ambiguity
+            raise UserError(
+                f"{source} names the image {key}, which could be {some(urls, 3)}; "
+                "give the one folder that holds its images, or their paths in the file"
+            )
+        if urls:
+            return urls[0]
+        if self.may_lack:
+            return Missing(key if is_absolute else files.join(self.folders[0], key))
+        raise UserError(f"{source} names the image {key}, which is not in {some(list(self.folders))}")
+
+    def _at_path(self, path: str) -> list[str]:
+        urls = [files.join(folder, path) for folder in self.folders]
+        listed = self._named.get(_loosely(files.basename(path)), [])
+        exact = [url for url in urls if url in listed or files.exists(url)]
+        return exact or [url for url in listed if _loosely(url).endswith(_loosely(f"/{path}"))]
+
+    def _with_name(self, name: str, source: str) -> list[str]:
+        urls = self._named.get(_loosely(name), [])
+        if name.isdecimal():
+            urls = urls or self._numbered.get(int(name), [])
+        if not urls:  # such as photo.jfif
+            is_unlisted = "." in name.strip(".") and not images.is_image_name(name)
+            return self._at_path(name) if is_unlisted else []
+        urls = [url for url in urls if files.basename(url) == name] or urls
+        if len(self.folders) == 1 and files.join(self.folders[0], name) in urls:
+            return [files.join(self.folders[0], name)]
+        if len(urls) > 1 or self._names_repeat:  # then a name holds only within its own split
+            own = self._folders_named_by(source)
+            return [url for url in urls if not own or os.path.dirname(url) in own]
+        return urls
+
+    def _folders_named_by(self, source: str) -> list[str]:
+        """captions_val2017.json names the folders val2017/ and validation/, unless it also names another split."""
+        words = _words(files.basename(source))
+        splits = words & set(SPLITS.values())
+        if len(splits) != 1:
+            return []
+        return [folder for folder, own in self._words_of.items() if splits <= own <= words | {"images"}]
