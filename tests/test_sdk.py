@@ -8,16 +8,29 @@ import pytest
 from harness import ROOT
 
 PYTHON = Path(os.environ.get("SDK_VENV") or ROOT / ".venv-sdk", "bin", "python")
-ON_TORCH = "killed_from_outside or other_modes or metas_file or pickled_code or probe_trains or help_documents"
+ON_TORCH = [  # parts of the names of the tests that are run there without the stand-in for PopTorch
+    "killed_from_outside",
+    "other_modes",
+    "metas_file",
+    "pickled_code",
+    "probe_trains",
+    "help_documents",
+    "a_new_flag",
+    "second_optimizer_is_scheduled",
+]
+SELECTIONS = {
+    "ipu": ["mae/test_mae_ipu.py"],
+    "edits": ["mae/test_mae_edits.py", "-k", "on_ipus"],
+    "torch": [
+        *["test_promises.py", "test_command_line.py", "test_edits.py", "mae/test_mae.py"],
+        *["-k", " or ".join(ON_TORCH)],
+    ],
+}
 
 pytestmark = [pytest.mark.sdk, pytest.mark.skipif(not PYTHON.exists(), reason="run tests/services.sh first")]
 
 
-@pytest.mark.parametrize(
-    "selection",
-    [["mae/test_mae_ipu.py"], ["test_promises.py", "test_command_line.py", "mae/test_mae.py", "-k", ON_TORCH]],
-    ids=["ipu", "torch"],
-)
+@pytest.mark.parametrize("selection", SELECTIONS.values(), ids=SELECTIONS)
 def test_passes_under_the_sdks_versions(selection, tmp_path):
     versions = "import sys, torch; assert sys.version_info[:2] == (3, 8) and torch.__version__.startswith('2.0.1')"
     subprocess.run([PYTHON, "-c", versions], check=True)

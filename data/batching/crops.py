@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 import random
+from collections.abc import Callable
 from functools import lru_cache
-from typing import Any
 
 import numpy as np
 import torch
@@ -15,20 +15,30 @@ from PIL import Image
 from ..errors import UserError
 from ..formats import images
 
-MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # ImageNet's
-ASPECTS = (3 / 4, 4 / 3)
+# ImageNet's colours, on a scale from 0 to 1
+MEAN = (0.485, 0.456, 0.406)
+STD = (0.229, 0.224, 0.225)
+
+ASPECTS = (3 / 4, 4 / 3)  # the least and the greatest width / height of a random crop
+ATTEMPTS = 10  # at drawing a box that fits into the image
 
 
 def random_box(width: int, height: int, least_area: float, rng: np.random.RandomState) -> tuple[int, int, int, int]:
     """(left, top, right, bottom), distributed as torchvision's RandomResizedCrop."""
-    for _ in range(10):
+    narrowest, widest = ASPECTS
+    for _ in range(ATTEMPTS):
         area = width * height * rng.uniform(least_area, 1)
-        aspect = math.exp(rng.uniform(math.log(ASPECTS[0]), math.log(ASPECTS[1])))
-        w, h = round(math.sqrt(area * aspect)), round(math.sqrt(area / aspect))
+        aspect = math.exp(rng.uniform(math.log(narrowest), math.log(widest)))
+        w = round(math.sqrt(area * aspect))
+        h = round(math.sqrt(area / aspect))
         if 0 < w <= width and 0 < h <= height:
-            left, top = rng.randint(width - w + 1), rng.randint(height - h + 1)
+            left = rng.randint(width - w + 1)
+            top = rng.randint(height - h + 1)
             return left, top, left + w, top + h
-    w, h = min(width, round(height * ASPECTS[1])), min(height, round(width / ASPECTS[0]))
+
+    # None did: take the largest box of an allowed aspect, from the middle.
+    w = min(width, round(height * widest))
+    h = min(height, round(width / narrowest))
     return (width - w) // 2, (height - h) // 2, (width + w) // 2, (height + h) // 2
 
 
@@ -41,12 +51,14 @@ def resize(image: Image.Image, size: int) -> np.ndarray:
     """Bicubic, with antialiasing. torch's AVX kernel follows Pillow's arithmetic and is several times as fast."""
     if not _torch_resizes_bytes() or size < 64:
         return np.asarray(image.resize((size, size), Image.Resampling.BICUBIC))
-    pixels = torch.from_numpy(np.array(image)).permute(2, 0, 1)[None]
-    return F.interpolate(pixels, (size, size), mode="bicubic", antialias=True)[0].permute(1, 2, 0).numpy()
+    pixels = torch.from_numpy(np.array(image)).permute(2, 0, 1)  # (3, height, width)
+    (resized,) = F.interpolate(pixels[None], (size, size), mode="bicubic", antialias=True)
+    return resized.permute(1, 2, 0).numpy()
 
 
 def random_crop(image: Image.Image, size: int, least_area: float, rng: np.random.RandomState) -> np.ndarray:
-    return resize(image.crop(random_box(*image.size, least_area, rng)), size)
+    box = random_box(image.width, image.height, least_area, rng)
+    return resize(image.crop(box), size)
 
 
 def mirror(pixels: np.ndarray) -> np.ndarray:
@@ -56,8 +68,9 @@ def mirror(pixels: np.ndarray) -> np.ndarray:
 def centre_crop(image: Image.Image, size: int, share: float) -> np.ndarray:
     """The short side is resized to size / share, and the middle is cut out."""
     whole = int(size / share)
+    square = images.centre_square(image, whole).transpose(1, 2, 0)  # (whole, whole, 3)
     margin = round((whole - size) / 2)
-    return images.centre_square(image, whole).transpose(1, 2, 0)[margin : margin + size, margin : margin + size]
+    return square[margin : margin + size, margin : margin + size]
 
 
 def seed_timm(rng: np.random.RandomState) -> None:
@@ -68,7 +81,7 @@ def seed_timm(rng: np.random.RandomState) -> None:
 
 
 @lru_cache(4)
-def _policy(name: str, size: int) -> Any:
+def _policy(name: str, size: int) -> Callable[[Image.Image], Image.Image]:
     from timm.data.auto_augment import rand_augment_transform
 
     fill = tuple(round(255 * value) for value in MEAN)
@@ -80,23 +93,31 @@ def _policy(name: str, size: int) -> Any:
 
 
 def check_policy(policy: str) -> None:
+    """Raise a UserError now, rather than in a loader's worker, if timm does not know the policy."""
     if policy:
         _policy(policy, 224)
 
 
 def rand_augment(pixels: np.ndarray, policy: str, rng: np.random.RandomState) -> np.ndarray:
+    """RandAugment (Cubuk et al. 2020): a few changes of colour and geometry, drawn from a list."""
     seed_timm(rng)
-    return np.asarray(_policy(policy, len(pixels))(Image.fromarray(pixels)))
+    transform = _policy(policy, len(pixels))
+    return np.asarray(transform(Image.fromarray(pixels)))
 
 
 def erase(pixels: np.ndarray, rng: np.random.RandomState) -> np.ndarray:
     """Random erasing (Zhong et al. 2020): a box gets noise that is standard normal once normalised, as bytes allow."""
-    pixels, size = pixels.copy(), len(pixels)
-    for _ in range(10):
-        area, aspect = size * size * rng.uniform(0.02, 1 / 3), math.exp(rng.uniform(-1, 1) * math.log(0.3))
-        h, w = round(math.sqrt(area * aspect)), round(math.sqrt(area / aspect))
+    pixels = pixels.copy()
+    size = len(pixels)
+    for _ in range(ATTEMPTS):
+        area = size * size * rng.uniform(0.02, 1 / 3)
+        aspect = math.exp(rng.uniform(-1, 1) * math.log(0.3))  # from 0.3 to 1 / 0.3
+        h = round(math.sqrt(area * aspect))
+        w = round(math.sqrt(area / aspect))
         if h < size and w < size:
-            top, left = rng.randint(size - h + 1), rng.randint(size - w + 1)
-            pixels[top : top + h, left : left + w] = (255 * rng.normal(MEAN, STD, (h, w, 3))).round().clip(0, 255)
+            top = rng.randint(size - h + 1)
+            left = rng.randint(size - w + 1)
+            noise = 255 * rng.normal(MEAN, STD, (h, w, 3))
+            pixels[top : top + h, left : left + w] = noise.round().clip(0, 255)
             break
     return pixels

@@ -25,37 +25,58 @@ HUB_BLOCK_NAMES = [
     (".mlp.fc1.", ".intermediate.dense."),
     (".mlp.fc2.", ".output.dense."),
 ]
-HUB_QKV = [f".attention.attention.{part}." for part in ("query", "key", "value")]
-OTHER_SPELLINGS = [  # transformers 5 in memory, and as it saves, to the hub's
+HUB_QKV = [".attention.attention.query.", ".attention.attention.key.", ".attention.attention.value."]
+FUSED_QKV = ".attn.qkv."  # ours holds those three, one above the other
+OTHER_SPELLINGS = [  # (transformers 5 in memory or as it saves, the hub's)
     ("vit.layers.", "vit.encoder.layer."),
     (".decoder_encoder.layer.", ".decoder_layers."),
     (".attention.o_proj.", ".attention.output.dense."),
-    *((f".attention.{part}_proj.", name) for part, name in zip("qkv", HUB_QKV)),
+    (".attention.q_proj.", ".attention.attention.query."),
+    (".attention.k_proj.", ".attention.attention.key."),
+    (".attention.v_proj.", ".attention.attention.value."),
 ]
 
 
+def _our_name(name: str) -> str:
+    if not name.startswith(("vit.", "decoder.")):  # a bare ViTMAEModel
+        name = f"vit.{name}"
+    for other, hub in OTHER_SPELLINGS:
+        name = name.replace(other, hub)
+    for ours, hub in HUB_BLOCK_NAMES:
+        name = name.replace(hub, ours)
+    for ours, hub in HUB_NAMES:
+        if name.startswith(hub):
+            return ours + name[len(hub) :]
+    return name
+
+
+def _hub_name(name: str) -> str:
+    for ours, hub in HUB_NAMES:
+        if name.startswith(ours):
+            name = hub + name[len(ours) :]
+            break
+    for ours, hub in HUB_BLOCK_NAMES:
+        name = name.replace(ours, hub)
+    return name
+
+
 def from_transformers(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    renamed = {}
-    for name, tensor in state.items():
-        name = name if name.startswith(("vit.", "decoder.")) else f"vit.{name}"  # a bare ViTMAEModel
-        for old, new in [*OTHER_SPELLINGS, *((hub, ours) for ours, hub in HUB_BLOCK_NAMES)]:
-            name = name.replace(old, new)
-        renamed[next((ours + name[len(hub) :] for ours, hub in HUB_NAMES if name.startswith(hub)), name)] = tensor
-    for query in [name for name in renamed if HUB_QKV[0] in name]:
-        parts = [query.replace(HUB_QKV[0], part) for part in HUB_QKV]
+    renamed = {_our_name(name): tensor for name, tensor in state.items()}
+    query, _, _ = HUB_QKV
+    for name in [name for name in renamed if query in name]:
+        parts = [name.replace(query, part) for part in HUB_QKV]
         if all(part in renamed for part in parts):
-            renamed[query.replace(HUB_QKV[0], ".attn.qkv.")] = torch.cat([renamed.pop(part) for part in parts])
+            renamed[name.replace(query, FUSED_QKV)] = torch.cat([renamed.pop(part) for part in parts])
     return renamed
 
 
 def to_transformers(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
     renamed = {}
-    for name, tensor in state.items():
-        name = next(hub + name[len(ours) :] for ours, hub in HUB_NAMES if name.startswith(ours))
-        for ours, hub in HUB_BLOCK_NAMES:
-            name = name.replace(ours, hub)
-        if ".attn.qkv." in name:
-            renamed.update({name.replace(".attn.qkv.", part): t.clone() for part, t in zip(HUB_QKV, tensor.chunk(3))})
+    for our_name, tensor in state.items():
+        name = _hub_name(our_name)
+        if FUSED_QKV in name:
+            for part, third in zip(HUB_QKV, tensor.chunk(3)):
+                renamed[name.replace(FUSED_QKV, part)] = third.clone()  # safetensors refuses shared memory
         else:
             renamed[name] = tensor.contiguous()
     return renamed
@@ -64,6 +85,7 @@ def to_transformers(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
 def resize_positions(table: Tensor, grid: int) -> Tensor:
     """(1, 1 + old * old, D) -> (1, 1 + grid * grid, D), bicubically; the class token's row stays."""
     old = math.isqrt(table.shape[1] - 1)
-    square = table[:, 1:].unflatten(1, (old, old)).permute(0, 3, 1, 2)
+    square = table[:, 1:].unflatten(1, (old, old)).permute(0, 3, 1, 2)  # (1, D, old, old)
     resized = F.interpolate(square, (grid, grid), mode="bicubic", align_corners=False)
-    return torch.cat([table[:, :1], resized.flatten(2).transpose(1, 2)], 1)
+    patch_rows = resized.flatten(2).transpose(1, 2)  # (1, grid * grid, D)
+    return torch.cat([table[:, :1], patch_rows], 1)

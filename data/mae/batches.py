@@ -1,52 +1,114 @@
-"""What the MAE recipe's models are fed: a uint8 crop, and with it the order of its patches or its soft label."""
+"""What the MAE recipe's models are fed: a uint8 crop, and with it the order of its patches or its soft label.
+
+Shapes: B images, S pixels on a side, L patches, C classes.
+"""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Callable, NamedTuple
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 
 from ..batching import crops
 from ..batching.order import Order, Tally, draw, generator
+from ..console import rank
 from ..errors import Rejected, UserError, blame
 from ..formats import files
+from ..run.fields import AnyConfig
+from . import samples
 
-MASKS, MIXING = 100, 101  # uses of a seed, besides those in order.py
+# Uses of a seed, besides those in order.py
+MASKS = 100
+MIXING = 101
+
+DrawMask = Callable[[np.random.RandomState, int], np.ndarray]  # the script's draw_mask(rng, grid)
+OnRank0 = Callable[[Callable[[], samples.Folder]], samples.Folder]  # common.on_rank_0
+
+
+class Sample(NamedTuple):
+    """A row of a Batch."""
+
+    pixels: np.ndarray
+    given: np.ndarray
+    label: int
 
 
 class Batch(NamedTuple):
-    images: Tensor  # (B, size, size, 3), uint8
-    given: Tensor  # pre-training: (B, patches), each image's patches in shuffled order. Otherwise (B, classes)
+    images: Tensor  # (B, S, S, 3), uint8
+    given: Tensor  # pre-training: (B, L), each image's patches with the visible ones first. Otherwise targets (B, C)
     labels: Tensor  # (B,)
     tally: Tally
+
+
+def checked_mask(mask: Any, patches: int) -> np.ndarray:
+    """A result of the script's draw_mask as an array, if it is an order of the patches."""
+    order = np.asarray(mask)
+    if order.shape != (patches,):
+        problem = f"has the shape {order.shape}"
+    elif not np.issubdtype(order.dtype, np.integer):
+        problem = f"holds values of type {order.dtype}"
+    elif not np.array_equal(np.sort(order), np.arange(patches)):
+        problem = "leaves some out"
+    else:
+        return order
+    raise UserError(
+        f"draw_mask must return each patch's number from 0 to {patches - 1} once, the visible ones first, but its "
+        f"result {problem}.\n"
+        'From an array that is True where a patch is hidden, np.argsort(is_hidden.flatten(), kind="stable") makes that'
+    )
+
+
+def stack_masks(masks: Sequence[Any], patches: int) -> Tensor:
+    """(B, L), from results of the script's draw_mask."""
+    return torch.from_numpy(np.stack([checked_mask(mask, patches) for mask in masks])).long()
+
+
+def require_repeatable(draw_mask: DrawMask, grid: int) -> None:
+    """Masks that take their chance from elsewhere than `rng` would change when a run is resumed."""
+    for seed in range(8):
+        first = checked_mask(draw_mask(generator(seed), grid), grid**2)
+        second = checked_mask(draw_mask(generator(seed), grid), grid**2)
+        if not np.array_equal(first, second):
+            raise UserError(
+                "draw_mask gave two masks for one state of its `rng`, so a run could not be repeated or resumed. "
+                "Take all chance from `rng`, and none from np.random, random or torch"
+            )
 
 
 @dataclass
 class Views:
     """Maps positions in the stream to a Batch. The result for a position depends on no other that is asked for."""
 
-    source: Any  # from imagesets.py
-    flag: str  # that named it
+    source: samples.Source
+    flag: str  # that named the source
     order: Order
-    training: bool
-    size: int
-    patches: int = 0  # for pre-training
-    classes: int = 0  # for the other tasks
-    least_area: float = 0.2
-    centre_share: float = 0.875
-    policy: str = ""
-    erase: float = 0.0
+    training: bool  # random crops and augmentation, or else centre crops
+    size: int  # S
+    patches: int = 0  # L, for pre-training
+    classes: int = 0  # C, for the other tasks
+    least_area: float = 0.2  # share of the image in a random crop
+    centre_share: float = 0.875  # share of the short side in a centre crop
+    policy: str = ""  # of RandAugment
+    erase: float = 0.0  # chance of random erasing
     mixup: dict[str, Any] | None = None  # arguments of timm's Mixup
-    smoothing: float = 0.0
+    smoothing: float = 0.0  # of the labels
+    draw_mask: DrawMask | None = None  # without it, every order of the patches is equally likely
+
+    def __post_init__(self) -> None:
+        self._pair_number = -1  # of the pair that was mixed last
+        self._pair: list[tuple[Sample, Tally]] = []
 
     def __call__(self, positions: Sequence[int]) -> Batch:
-        tally, items = Tally(), []
-        with blame(self.flag), files.reading_ahead(self.source.ranges(map(self.order.locate, positions))):
+        tally = Tally()
+        items = []
+        places = map(self.order.locate, positions)
+        with blame(self.flag), files.reading_ahead(self.source.ranges(places)):
             for position in positions:
                 if not self.training:
                     items += self._held_out(position, tally)
@@ -56,59 +118,91 @@ class Views:
                     items.append(draw(self.order, position, self._load, tally))
         return self.collate(items, tally)
 
-    def collate(self, items: Sequence[tuple[np.ndarray, np.ndarray, int]], tally: Tally) -> Batch:
-        batch = self.blank(len(items))._replace(tally=tally)
-        for column, values in zip(batch[:3], zip(*items)):
-            np.stack(values, out=column.numpy())
-        return batch
+    def with_tally(self, positions: Sequence[int]) -> tuple[Batch, Tally]:
+        """The batch in the form that loader.updates takes."""
+        batch = self(positions)
+        return batch, batch.tally
+
+    def collate(self, items: Sequence[Sample], tally: Tally) -> Batch:
+        batch = self.blank(len(items))
+        for row, (pixels, given, label) in enumerate(items):
+            batch.images.numpy()[row] = pixels
+            batch.given.numpy()[row] = checked_mask(given, self.patches) if self.draw_mask else given
+            batch.labels.numpy()[row] = label
+        return batch._replace(tally=tally)
 
     def blank(self, count: int) -> Batch:
-        given = torch.zeros(count, self.patches or self.classes, dtype=torch.int32 if self.patches else torch.float32)
+        """Zeros in the shapes and types of a batch."""
         pixels = torch.zeros(count, self.size, self.size, 3, dtype=torch.uint8)
-        return Batch(pixels, given, torch.zeros(count, dtype=torch.int64), Tally())
-
-    def _load(self, shard: int, index: int, rng: np.random.RandomState) -> tuple[np.ndarray, np.ndarray, int]:
-        smallest_share = math.sqrt(self.least_area * crops.ASPECTS[0]) if self.training else self.centre_share
-        image, label = self.source.read(shard, index, math.ceil(self.size / smallest_share))
-        if self.training:
-            pixels = crops.random_crop(image, self.size, self.least_area, rng)
-            pixels = crops.mirror(pixels) if rng.rand() < 0.5 else pixels
-            pixels = crops.rand_augment(pixels, self.policy, rng) if self.policy else pixels
-            pixels = crops.erase(pixels, rng) if rng.rand() < self.erase else pixels
-        else:
-            pixels = crops.centre_crop(image, self.size, self.centre_share)
         if self.patches:
-            return pixels, rng.permutation(self.patches), label
+            given = torch.zeros(count, self.patches, dtype=torch.int32)  # an IPU has no 64-bit integers
+        else:
+            given = torch.zeros(count, self.classes, dtype=torch.float32)
+        labels = torch.zeros(count, dtype=torch.int64)
+        return Batch(pixels, given, labels, Tally())
+
+    def _load(self, shard: int, index: int, rng: np.random.RandomState) -> Sample:
+        # A large JPEG is decoded only at the size that the smallest crop needs.
+        smallest_share = math.sqrt(self.least_area * min(crops.ASPECTS)) if self.training else self.centre_share
+        image, label = self.source.read(shard, index, math.ceil(self.size / smallest_share))
+        pixels = self._augment(image, rng) if self.training else crops.centre_crop(image, self.size, self.centre_share)
+        given = self._mask(rng) if self.patches else self._target(label)
+        return Sample(pixels, given, label)
+
+    def _augment(self, image: Image.Image, rng: np.random.RandomState) -> np.ndarray:
+        pixels = crops.random_crop(image, self.size, self.least_area, rng)
+        if rng.rand() < 0.5:
+            pixels = crops.mirror(pixels)
+        if self.policy:
+            pixels = crops.rand_augment(pixels, self.policy, rng)
+        if rng.rand() < self.erase:
+            pixels = crops.erase(pixels, rng)
+        return pixels
+
+    def _mask(self, rng: np.random.RandomState) -> np.ndarray:
+        if self.draw_mask is None:
+            return rng.permutation(self.patches)
+        return self.draw_mask(rng, math.isqrt(self.patches))
+
+    def _target(self, label: int) -> np.ndarray:
         if label >= self.classes:
             raise UserError(f"a sample has class {label}, but --nb_classes is {self.classes}")
         target = np.full(self.classes, self.smoothing / self.classes, np.float32)
         target[label] += 1 - self.smoothing
-        return pixels, target, label
+        return target
 
-    def _held_out(self, position: int, tally: Tally) -> list[tuple[np.ndarray, np.ndarray, int]]:
-        """An unusable sample is left out, so that none counts twice."""
+    def _held_out(self, position: int, tally: Tally) -> list[Sample]:
+        """An unusable sample is left out, not replaced, so that none counts twice."""
+        shard, index = self.order.locate(position)
         try:
-            return [self._load(*self.order.locate(position), generator(MASKS, position))]
+            return [self._load(shard, index, generator(MASKS, position))]
         except Rejected as rejected:
             tally.reject(rejected)
             return []
 
-    def _mixed(self, position: int, tally: Tally) -> tuple[np.ndarray, np.ndarray, int]:
+    def _mixed(self, position: int, tally: Tally) -> Sample:
         """Positions 2k and 2k + 1 are mixed with each other, whichever batches they fall into."""
-        pair, member = divmod(position, 2)
-        if getattr(self, "_pair", None) != pair:
-            from timm.data.mixup import Mixup
+        number, member = divmod(position, 2)
+        if number != self._pair_number:
+            self._pair = self._mix_pair(number)
+            self._pair_number = number
+        sample, own_tally = self._pair[member]
+        tally.add(own_tally)
+        return sample
 
-            tallies = Tally(), Tally()
-            pixels, _, labels = zip(*(draw(self.order, 2 * pair + i, self._load, tallies[i]) for i in range(2)))
-            crops.seed_timm(generator(self.order.seed, MIXING, pair))
-            mix = Mixup(**self.mixup or {}, label_smoothing=self.smoothing, num_classes=self.classes)
-            mixed, targets = mix(torch.from_numpy(np.stack(pixels)).permute(0, 3, 1, 2).float(), torch.tensor(labels))
-            mixed = mixed.round().byte().permute(0, 2, 3, 1)
-            self._pair, self._members = pair, list(zip(mixed.numpy(), targets.numpy(), labels, tallies))
-        pixels_of, target, label, own = self._members[member]
-        tally.add(own)
-        return pixels_of, target, label
+    def _mix_pair(self, number: int) -> list[tuple[Sample, Tally]]:
+        from timm.data.mixup import Mixup
+
+        tallies = [Tally(), Tally()]
+        pair = [draw(self.order, 2 * number + member, self._load, tallies[member]) for member in range(2)]
+        pixels = torch.from_numpy(np.stack([sample.pixels for sample in pair]))  # (2, S, S, 3)
+        labels = [sample.label for sample in pair]
+
+        crops.seed_timm(generator(self.order.seed, MIXING, number))
+        mix = Mixup(**self.mixup or {}, label_smoothing=self.smoothing, num_classes=self.classes)
+        mixed, targets = mix(pixels.permute(0, 3, 1, 2).float(), torch.tensor(labels))
+        mixed = mixed.round().byte().permute(0, 2, 3, 1)
+        return [(Sample(mixed[i].numpy(), targets[i].numpy(), labels[i]), tallies[i]) for i in range(2)]
 
 
 class Items(torch.utils.data.Dataset):
@@ -119,7 +213,10 @@ class Items(torch.utils.data.Dataset):
     """
 
     def __init__(self, views: Views, first: range, stride: int, updates: int) -> None:
-        self.views, self.first, self.stride, self.updates = views, first, stride, updates
+        self.views = views
+        self.first = first  # this process's positions in the first update
+        self.stride = stride  # the global batch
+        self.updates = updates
 
     def __len__(self) -> int:
         return self.updates * len(self.first)
@@ -133,11 +230,100 @@ class Items(torch.utils.data.Dataset):
             batch = self.views([self.position(index)])
         except UserError:
             batch = self.views.blank(1)
-        return batch.images[0], batch.given[0], torch.tensor(batch.tally.counts != {"samples": 1})
+        is_irregular = batch.tally.counts != {"samples": 1}
+        return batch.images[0], batch.given[0], torch.tensor(is_irregular)
 
     def complete(self, update: int, images: Tensor, given: Tensor, irregular: Tensor) -> tuple[Tensor, Tensor, Tally]:
-        rows = irregular.nonzero()[:, 0]
-        again = self.views([self.position(update * len(self.first) + row) for row in rows.tolist()])
-        images[rows], given[rows] = again.images, again.given
+        """An update's batch as the loader has stacked it, with what happened to its samples."""
+        rows = irregular.nonzero().flatten()
+        first_index = update * len(self.first)
+        again = self.views([self.position(first_index + row) for row in rows.tolist()])
+        images[rows] = again.images
+        given[rows] = again.given
         again.tally.counts["samples"] = len(images)
         return images, given, again.tally
+
+
+class Data(NamedTuple):
+    """The images of a command. Any may be missing."""
+
+    training: Views | None = None
+    plain: Views | None = None  # the training images without augmentation
+    held_out: Views | None = None
+
+    def require_training(self) -> Views:
+        if self.training is None:
+            raise UserError("nothing to train on: give --data_path or --generated_data")
+        return self.training
+
+
+def centre_share(cfg: AnyConfig) -> float:
+    """The share of an image's short side that evaluation sees."""
+    return cfg.centre_crop or (0.875 if cfg.input_size <= 224 else 1.0)
+
+
+def open_images(cfg: AnyConfig, flag: str, path: str, on_rank_0: OnRank0) -> samples.Source:
+    """The first images that have class folders fill in --class_names."""
+    source: samples.Source
+    with blame(flag):
+        if samples.is_sharded(path):
+            source = samples.Sharded(path, progress=rank() == 0)
+        else:  # listed once, not by every rank
+            source = on_rank_0(lambda: samples.Folder(path, cfg.class_names))
+    if cfg.task != "pretrain" and not source.has_labels:
+        raise UserError(f"--{flag}: --task {cfg.task} needs classes: folders of images, or .cls members in shards")
+    cfg.class_names = cfg.class_names or source.classes
+    return source
+
+
+def make_views(cfg: AnyConfig, source: samples.Source, flag: str, draw_mask: DrawMask, training: bool) -> Views:
+    order = Order(source.counts, cfg.seed if training else 0)
+    views = Views(source, flag, order, training, cfg.input_size)
+    views.least_area = cfg.crop_scale
+    views.centre_share = centre_share(cfg)
+    if cfg.task == "pretrain":
+        views.patches = (cfg.input_size // cfg.patch_size) ** 2
+        views.draw_mask = draw_mask
+    else:
+        views.classes = cfg.nb_classes
+    if cfg.task == "finetune" and training:
+        with blame("aa"):
+            crops.check_policy(cfg.aa)
+        views.policy = cfg.aa
+        views.erase = cfg.reprob
+        views.smoothing = cfg.smoothing
+        if cfg.mixup or cfg.cutmix:
+            views.mixup = {
+                "mixup_alpha": cfg.mixup,
+                "cutmix_alpha": cfg.cutmix,
+                "prob": cfg.mixup_prob,
+                "switch_prob": cfg.mixup_switch_prob,
+            }
+    return views
+
+
+def open_data(cfg: AnyConfig, training: bool, draw_mask: DrawMask, on_rank_0: OnRank0) -> Data:
+    """Without `training`, the training images are opened only if there are no others. Fills in the classes."""
+    if cfg.task == "pretrain":
+        require_repeatable(draw_mask, cfg.input_size // cfg.patch_size)
+    with blame("data_path"):
+        train_path, val_split = samples.splits(cfg.data_path) if cfg.data_path else ("", "")
+    is_generated = cfg.generated_data or (cfg.compile_only and not train_path)
+    train_flag = "generated_data" if is_generated else "data_path"
+    val_flag = "val_path" if cfg.val_path else "data_path"
+    val_path = cfg.val_path if is_generated else cfg.val_path or val_split
+
+    train_source: samples.Source | None = None
+    if is_generated:
+        train_source = samples.Generated(cfg.nb_classes or 1000)
+    elif train_path and (training or not val_path):
+        train_source = open_images(cfg, train_flag, train_path, on_rank_0)
+    val_source = open_images(cfg, val_flag, val_path, on_rank_0) if val_path else None
+    cfg.nb_classes = cfg.nb_classes or len(cfg.class_names) or 1000
+
+    held_out = make_views(cfg, val_source, val_flag, draw_mask, training=False) if val_source else None
+    if train_source is None:
+        return Data(held_out=held_out)
+    augmented = make_views(cfg, train_source, train_flag, draw_mask, training=True)
+    plain = make_views(cfg, train_source, train_flag, draw_mask, training=False)
+    return Data(augmented, plain, held_out)

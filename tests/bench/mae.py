@@ -14,18 +14,21 @@ from statistics import median
 
 import compare  # first: it puts the repository on the path
 import numpy as np
+import steps
 import torch
 from PIL import Image
 
 import common
 import train_mae_ipu as recipe
-from data.batching import crops
-from data.batching.order import Order, Tally, generator
+from data.batching import crops, loader
+from data.batching.order import Order, generator
 from data.formats import weights
-from data.mae import original as mae, samples as imagesets
-from data.mae.batches import Batch, Views
+from data.mae import original, samples
+from data.mae.batches import Views
 
-BATCH, LR, PHOTOS = 8, 1e-4, 256
+BATCH = 8
+LR = 1e-4
+PHOTOS = 256
 
 
 def configure(folder, *flags):
@@ -35,20 +38,29 @@ def configure(folder, *flags):
 
 
 def draw(number, batch):
+    """The same pixels, and the same noise to shuffle their patches by, for both sides."""
     rng = generator(number)
-    return torch.from_numpy(rng.randint(0, 256, (batch, 224, 224, 3), np.uint8)), torch.from_numpy(rng.rand(batch, 196))
+    pixels = rng.randint(0, 256, (batch, 224, 224, 3), np.uint8)
+    noise = rng.rand(batch, 196)
+    return torch.from_numpy(pixels), torch.from_numpy(noise)
 
 
 def ours(folder, batch, device):
-    cfg = configure(folder, f"--init={folder}/model", f"--batch_size={batch}")
+    cfg = configure(folder, f"--init={folder}/model", f"--batch_size={batch}", f"--lr={LR}")
     with common.processes(device) as device:
-        steps = recipe.TorchSteps(cfg, recipe.build_model(cfg, recipe.find_start(cfg)), recipe.Plan(cfg, batch), device)
+        model = recipe.build_model(cfg, recipe.find_start(cfg)).to(device)
+    optimizer = recipe.make_optimizer(model, cfg)
     progress = common.Progress()
 
     def update(number):
         pixels, noise = draw(number, batch)
-        micro_batch = common.to_device(Batch(pixels, noise.argsort().int(), None, Tally()), device)
-        return [steps.update([micro_batch], [], LR, progress, None)["loss"]]
+        pixels, shuffle = loader.to_device((pixels, noise.argsort().int()), device)
+        counts = common.count_over_ranks([model.counts(pixels, shuffle)], device)
+        terms = model(pixels, shuffle, named=True)
+        means = common.means(terms, counts)
+        loss = common.weighted_sum(terms, means)
+        loss.backward()
+        return [steps.step(optimizer, progress, common.detached(loss, means), LR, peak=LR)["loss"]]
 
     return update
 
@@ -75,9 +87,9 @@ def peer(folder, batch, device):
 
 
 def write_photos(folder, source):
-    found = (
-        sorted(path for path in Path(source).rglob("*") if path.suffix.lower() in (".jpg", ".jpeg")) if source else []
-    )
+    found = []
+    if source:
+        found = sorted(path for path in Path(source).rglob("*") if path.suffix.lower() in (".jpg", ".jpeg"))
     (folder / "class").mkdir(parents=True)
     for i in range(PHOTOS):
         noise = Image.fromarray(generator(i).randint(0, 256, (94, 125, 3), np.uint8))
@@ -91,12 +103,12 @@ def compare_loaders(folder, source, rounds):
 
     size = write_photos(folder, source)
     torch.set_num_threads(1)  # as in a worker
-    steps = [transforms.RandomResizedCrop(224, (0.2, 1.0), interpolation=3), transforms.RandomHorizontalFlip()]
+    cropping = [transforms.RandomResizedCrop(224, (0.2, 1.0), interpolation=3), transforms.RandomHorizontalFlip()]
     as_floats = [transforms.ToTensor(), transforms.Normalize(crops.MEAN, crops.STD)]
-    views = Views(imagesets.Folder(str(folder)), "photos", Order([PHOTOS], 0), True, 224, patches=196)
+    views = Views(samples.Folder(str(folder)), "photos", Order([PHOTOS], 0), True, 224, patches=196)
 
     def torchvision(last_steps):
-        dataset = datasets.ImageFolder(folder, transforms.Compose([*steps, *last_steps]))
+        dataset = datasets.ImageFolder(folder, transforms.Compose([*cropping, *last_steps]))
         return lambda: list(torch.utils.data.DataLoader(dataset, 64, shuffle=True))
 
     sides = {
@@ -113,10 +125,8 @@ def compare_loaders(folder, source, rounds):
     print(f"\nMAE, one loader worker, JPEGs of {size / 1000:.0f} kB")
     for name, rate in rates.items():
         ratio = median(np.divide(rates["nanorecipes"], rate))
-        print(
-            f"  {name:<24} {median(rate):7.0f} images/s"
-            + (f"; nanorecipes is {ratio:.2f}x as fast" * (name != "nanorecipes"))
-        )
+        comparison = "" if name == "nanorecipes" else f"; nanorecipes is {ratio:.2f}x as fast"
+        print(f"  {name:<24} {median(rate):7.0f} images/s{comparison}")
 
 
 def main():
@@ -128,7 +138,9 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         if "update" in args.case:
             cfg = configure(folder)
-            mae.write_transformers(f"{folder}/model", recipe.build_model(cfg, recipe.Start()).state_dict(), vars(cfg))
+            state = recipe.build_model(cfg, common.Start()).state_dict()
+            original.write_transformers(f"{folder}/model", state, vars(cfg))
+            del state  # or it would count towards each side's memory
             sides = {"nanorecipes": ours, "transformers": peer}
             builders = {name: functools.partial(side, folder, args.batch, args.device) for name, side in sides.items()}
             compare.compare("MAE, an update", builders, args.device, args.rounds)

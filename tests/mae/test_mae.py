@@ -19,8 +19,9 @@ from data.batching.order import Order, generator
 from data.errors import UserError
 from data.formats import vit, weights
 from data.formats.shards import write_shards
-from data.mae import original as mae, samples as imagesets
+from data.mae import evals, original, samples
 from data.mae.batches import Views
+from data.mae.demo import DEMO
 from data.run import checkpoints
 
 MAE = RECIPES["mae"]
@@ -70,7 +71,7 @@ def test_export_gives_transformers_our_loss_predictions_and_gradients(flags):
     from transformers import ViTMAEForPreTraining
 
     model, cfg = perturbed(f"{TINY} {flags}")
-    mae.write_transformers("export", model.state_dict(), vars(cfg))
+    original.write_transformers("export", model.state_dict(), vars(cfg))
     peer, info = ViTMAEForPreTraining.from_pretrained("export", output_loading_info=True)
     assert not info["missing_keys"] and not info["unexpected_keys"]
     assert_equals_transformers(model, peer, cfg.input_size, 1e-5)
@@ -80,7 +81,7 @@ def test_export_gives_transformers_our_loss_predictions_and_gradients(flags):
     for path in ("export", "saved", "saved/model.safetensors", "saved/memory.pt"):
         loaded, read = build(f"--init {path}")
         torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
-        assert all(getattr(read, flag) == getattr(cfg, flag) for flag in [*mae.HUB_CONFIG, "gelu_type"])
+        assert all(getattr(read, flag) == getattr(cfg, flag) for flag in [*original.HUB_CONFIG, "gelu_type"])
 
 
 @pytest.mark.hub("facebook/vit-mae-base")
@@ -184,7 +185,7 @@ def test_metas_file_resumes_with_its_moments(unbroken, tmp_path):
     numbered = {i: {k: moments[f"{n}/{k}"] for k in ("step", "exp_avg", "exp_avg_sq")} for i, n in enumerate(names)}
     extras = {"epoch": 0, "scaler": {"scale": 65536.0}, "args": argparse.Namespace(norm_pix_loss=False, lr=0.1)}
     torch.save({"model": state, "optimizer": {"state": numbered}, **extras}, tmp_path / "checkpoint-0.pth")
-    flags = f"--resume {tmp_path}/checkpoint-0.pth --data_path {recipe.DEMO}/val --global_batch 50 --batch_size 50"
+    flags = f"--resume {tmp_path}/checkpoint-0.pth --data_path {DEMO}/val --global_batch 50 --batch_size 50"
     output = demo(MAE, tmp_path / "new", flags).succeeds().output
     assert "after update 4\n" in output and column(tmp_path / "new", "step") == [5, 6]
     assert tensors(tmp_path / "new", "optimizer")["mask_token/step"] == 6
@@ -195,7 +196,7 @@ def test_graphcores_file_loads_and_resumes(unbroken, tmp_path):
     optimizer = {"ipu_state": {}, "ipu_param": {}, "state": {}, "param_groups": [{"accum_type": torch.float16}]}
     (tmp_path / "run").mkdir()
     torch.save({"model": state, "optimizer": optimizer, "epoch": 0}, tmp_path / "run" / "checkpoint.pth")
-    flags = f"--resume --data_path {recipe.DEMO}/val --global_batch 50 --batch_size 50 --log notes"
+    flags = f"--resume --data_path {DEMO}/val --global_batch 50 --batch_size 50 --log notes"
     assert "after update 4, with a fresh optimizer" in demo(MAE, tmp_path / "run", flags).succeeds().output
     assert json.loads((tmp_path / "run" / "config.json").read_text())["gelu_type"] == "tanh"
     assert "step 6/6" in next((tmp_path / "run").glob("notes_*.log")).read_text()
@@ -237,9 +238,65 @@ def test_fine_tuned_export_is_timms_model_and_evaluates_from_the_file(unbroken, 
     pixels = torch.randint(256, (2, 32, 32, 3), dtype=torch.uint8)
     assert cfg.task == "finetune"
     torch.testing.assert_close(model.eval().logits(pixels), peer(normalised(pixels)), rtol=0, atol=1e-6)
-    image = next(recipe.DEMO.glob("val/red/*"))
+    image = next(DEMO.glob("val/red/*"))
     output = Job(MAE.module, "--mode", "sample", "--out_dir", run, "--images", image).succeeds().output
-    assert any(f"{image}: {name} (" in output for name in os.listdir(recipe.DEMO / "val"))
+    assert any(f"{image}: {name} (" in output for name in os.listdir(DEMO / "val"))
+
+
+@pytest.mark.parametrize("flags", ["--task finetune --drop_path 0", "--task finetune --drop_path 0 --cls_token"])
+def test_a_classifiers_loss_and_gradients_are_timms(flags):
+    import timm
+
+    model, cfg = perturbed(f"{TINY} {flags}")
+    sizes = dict(img_size=32, patch_size=8, embed_dim=32, depth=2, num_heads=4, num_classes=5)
+    peer = timm.create_model("vit_base_patch16_224", global_pool="avg" if cfg.global_pool else "token", **sizes)
+    peer.load_state_dict(model.state_dict())
+    pixels = torch.randint(256, (3, 32, 32, 3), dtype=torch.uint8)
+    targets = torch.rand(3, 5).softmax(1)
+    ours = model(pixels, targets)
+    theirs = torch.nn.functional.cross_entropy(peer(normalised(pixels)), targets)
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-6)
+    ours.backward()
+    theirs.backward()
+    for name, p in peer.named_parameters():
+        torch.testing.assert_close(model.get_parameter(name).grad, p.grad, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("task", ["pretrain", "finetune", "probe"])
+def test_the_flags_that_a_checkpoint_stores_as_its_identity(task):
+    cfg = recipe.parse_config(f"--generated_data --task {task}".split())
+    sizes = {"patch_size", "width", "depth", "heads", "decoder_width", "decoder_depth", "decoder_heads", "input_size"}
+    in_every_task = {"task", "norm_eps", "gelu_type", "seed", "crop_scale", "device", "data_path", *sizes}
+    mixing = {"mixup", "cutmix", "mixup_prob", "mixup_switch_prob"}
+    by_task = {
+        "pretrain": {"mask_ratio", "norm_pix_loss"},
+        "finetune": {"nb_classes", "global_pool", "drop_path", "aa", "reprob", "smoothing", *mixing},
+        "probe": {"nb_classes", "global_pool"},
+    }
+    assert set(recipe.run_identity(cfg, recipe.open_data(cfg, training=True))) == in_every_task | by_task[task]
+    assert cfg.out_dir == f"runs/mae-{task}-custom"
+
+
+def test_the_names_of_the_first_release_still_train(unbroken, tmp_path):
+    expected = column(unbroken(MAE))
+    cfg = recipe.parse_config(f"--preset demo --steps 6 --precision fp32 {MAE.flags}".split())
+    data = recipe.open_data(cfg, training=True)
+    plan = recipe.Plan(cfg, data.training.order.total)
+    model = recipe.build_model(cfg, recipe.Start())
+    steps = recipe.TorchSteps(cfg, model, plan, torch.device("cpu"))
+    progress = recipe.restore(recipe.Start(), steps, plan, cfg)
+    losses = []
+    with steps.open(data.training, progress):
+        for step in range(plan.steps):
+            batch, tallies = steps.next_batch()
+            losses.append(steps.update(batch, tallies, plan.lr(step), progress, None)["loss"])
+    assert losses == pytest.approx(expected, abs=1e-6) and progress.step == 6
+    assert recipe.open_images(cfg, "data_path", f"{recipe.DEMO}/val").classes == cfg.class_names
+    assert recipe.read_config("base") == {"preset": "base"}
+    assert recipe.implied_by_start({}, "probe", False)["blr"] == 0.1
+    given = {"model": "vit_large_patch16"}
+    recipe.translate(given)
+    assert (given["task"], given["depth"]) == ("finetune", 24)
 
 
 def test_layer_decay():
@@ -287,14 +344,14 @@ def test_probe_trains_the_head_alone_and_resumes_exactly(unbroken, tmp_path):
 def test_knn_votes_by_similarity():
     known = {"features": torch.tensor([[9.0, 0], [8, 1], [7, 0], [0, 9]]), "labels": torch.tensor([0.0, 0, 0, 1])}
     asked = {"features": torch.tensor([[0.0, 8], [8, 0], [9, 1]]), "labels": torch.tensor([1.0, 0, 1])}
-    assert recipe.knn_accuracy(known, asked) == pytest.approx(2 / 3)
+    assert evals.knn_accuracy(known, asked) == pytest.approx(2 / 3)
 
 
 def test_the_export_is_a_vision_tower_in_image_order():
     import train_flamingo
 
     model, cfg = perturbed()
-    mae.write_transformers("export", model.state_dict(), vars(cfg))
+    original.write_transformers("export", model.state_dict(), vars(cfg))
     tower = train_flamingo.load_vision_tower(train_flamingo.Config(vision_encoder_path="export"))
     pixels = torch.randint(256, (2, 32, 32, 3), dtype=torch.uint8)
     ours = model.norm(model.encode(model.patches(pixels), model.pos_embed[:, 1:]))[:, 1:]
@@ -306,9 +363,9 @@ def test_a_perfect_model_draws_the_original(flags):
     model, cfg = build(f"{TINY} {flags}")
     pixels = torch.randint(256, (1, 32, 32, 3), dtype=torch.uint8)
     model.predict = lambda _, shuffle: model.target(model.split(pixels, shuffle)[1])
-    (original, _), (masked, _), (filled, label) = recipe.reconstructions(model, pixels, cfg)
-    assert torch.equal(filled, original) and ("true mean" in label) == bool(flags)
-    assert (masked == original).all(-1).float().mean() == pytest.approx(0.25, abs=0.01)
+    (whole, _), (masked, _), (filled, label) = recipe.reconstructions(model, pixels, cfg)
+    assert torch.equal(filled, whole) and ("true mean" in label) == bool(flags)
+    assert (masked == whole).all(-1).float().mean() == pytest.approx(0.25, abs=0.01)
 
 
 # Data
@@ -330,7 +387,7 @@ def test_crops_are_torchvisions():
 
 
 def test_a_position_gives_the_same_sample_in_any_company():
-    source, mixup = imagesets.Generated(5), {"mixup_alpha": 0.8, "cutmix_alpha": 1.0}
+    source, mixup = samples.Generated(5), {"mixup_alpha": 0.8, "cutmix_alpha": 1.0}
     for extra in [{"patches": 16}, {"classes": 5, "mixup": mixup, "policy": "rand-m9", "erase": 0.5, "smoothing": 0.1}]:
         views = Views(source, "flag", Order(source.counts, 3), True, 32, **extra)
         together, apart = views(range(8)), [views([position]) for position in reversed(range(8))][::-1]
@@ -344,13 +401,13 @@ def test_folders_nested_loose_and_with_other_classes(tmp_path):
     for name in ["train/b é/deep/1.JPEG", "train/a/2.png", "train/.git/3.png", "validation/b é/4.png", "new/c/5.png"]:
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         Image.new("RGB", (8, 8)).save(tmp_path / name, "PNG")
-    train, val = imagesets.splits(str(tmp_path))
-    folder = imagesets.Folder(train)
+    train, val = samples.splits(str(tmp_path))
+    folder = samples.Folder(train)
     assert (folder.classes, folder.counts, folder.read(0, 1, 0)[1]) == (["a", "b é"], [2], 1)
-    assert imagesets.Folder(val, folder.classes).read(0, 0, 0)[1] == 1
-    assert not imagesets.Folder(f"{train}/a").has_labels
+    assert samples.Folder(val, folder.classes).read(0, 0, 0)[1] == 1
+    assert not samples.Folder(f"{train}/a").has_labels
     with pytest.raises(UserError, match="classes that training has not: c"):
-        imagesets.Folder(str(tmp_path / "new"), folder.classes)
+        samples.Folder(str(tmp_path / "new"), folder.classes)
     demo(MAE, tmp_path / "run", f"--data_path {train}/a --task probe").refuses("--data_path", "needs classes")
 
 
@@ -359,7 +416,7 @@ def test_idx_files_become_labelled_shards(tmp_path):
     (tmp_path / "x-images-idx3-ubyte").write_bytes(np.array([0x803, 30, 28, 28], ">u4").tobytes() + pixels.tobytes())
     (tmp_path / "x-labels-idx1-ubyte").write_bytes(np.array([0x801, 30], ">u4").tobytes() + bytes(range(3)) * 10)
     convert.main(["idx", "x-images-idx3-ubyte", "data/train"])
-    image, label = imagesets.Sharded("data/train", False).read(0, 5, 0)
+    image, label = samples.Sharded("data/train", False).read(0, 5, 0)
     assert label == 2 and np.array_equal(np.asarray(image)[..., 0], pixels[5])
     flags = f"--data_path {tmp_path}/data --val_path {tmp_path}/data/train --task probe --steps 2"
     demo(MAE, tmp_path / "run", f"{flags} --nb_classes 3").succeeds()
@@ -371,7 +428,7 @@ def test_idx_files_become_labelled_shards(tmp_path):
 
 def test_corrupt_held_out_images_are_left_out_and_counted(unbroken, tmp_path):
     unbroken(MAE)
-    good = [{"png": path.read_bytes()} for path in sorted(recipe.DEMO.glob("val/red/*"))[:3]]
+    good = [{"png": path.read_bytes()} for path in sorted(DEMO.glob("val/red/*"))[:3]]
     write_shards([*good, {"png": b"junk"}, {"txt": b"no image"}], str(tmp_path / "val"), 10)
     flags = ["--mode", "eval", "--init", unbroken(MAE), "--val_path", tmp_path / "val", "--eval_batch_size", 1]
     Job(MAE.module, *flags, "--out_dir", tmp_path / "run", ranks=2).succeeds()

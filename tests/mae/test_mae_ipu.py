@@ -8,26 +8,17 @@ import sys
 
 import pytest
 import torch
-from harness import RECIPES, ROOT, Job, assert_identical, column, demo, evaluation, fixture, rows, saved_steps, tensors
+from harness import RECIPES, Job, assert_identical, column, demo, evaluation, fixture, rows, saved_steps, tensors
+from on_ipu import DOUBLE, install_double, on_ipu
 
+import common
 import train_mae_ipu as recipe
+from data.mae.demo import DEMO
 from data.run import checkpoints
 
-MAE, DOUBLE = RECIPES["mae"], str(ROOT / "tests" / "ipu_double")
+MAE = RECIPES["mae"]
 ONE_IPU = "--ipus 1 --batch_size 2 --replica 2"  # three micro-batches for each replica
 PIPELINE = "--ipus 2 --pipeline 2 1 1 1 --batch_size 1"
-
-
-def install_double(report, then=None):
-    sys.path.insert(0, DOUBLE)
-    os.environ["POPTORCH_DOUBLE_REPORT"] = str(report)
-    if then:
-        then()
-
-
-def on_ipu(out_dir, flags, then=None, **options):
-    patch = functools.partial(install_double, f"{out_dir}.json", then)
-    return demo(MAE, out_dir, f"--device ipu {flags}", patch=patch, **options)
 
 
 def report(out_dir):
@@ -96,14 +87,14 @@ def test_half_precision_stays_half_and_resumes_exactly(tmp_path, flags):
 
 
 def touch_stop_file_at_update_3(path):
-    update = recipe.IpuSteps.update
+    agree = common.agree
 
-    def patched(self, batch, tallies, lr, progress, stop):
+    def patched(progress, *args):
         if progress.step == 2:
             path.touch()
-        return update(self, batch, tallies, lr, progress, stop)
+        return agree(progress, *args)
 
-    recipe.IpuSteps.update = patched
+    common.agree = patched
 
 
 def test_two_hosts_under_poprun_stop_together_and_resume(unbroken, tmp_path):
@@ -133,7 +124,7 @@ def test_a_loss_that_is_not_finite_stops_the_run(tmp_path):
 
 def test_corrupt_images_are_replaced_and_named_as_in_torch(unbroken, tmp_path):
     unbroken(MAE)
-    data = shutil.copytree(recipe.DEMO / "val", tmp_path / "data")
+    data = shutil.copytree(DEMO / "val", tmp_path / "data")
     for path in sorted(data.glob("*/*"))[::8]:
         path.write_bytes(b"not an image")
     demo(MAE, tmp_path / "torch", f"--data_path {data}").succeeds()
@@ -179,11 +170,19 @@ class Unsupported(torch.nn.Linear):
 
 
 @pytest.mark.golden
-def test_the_double_refuses_what_poptorch_would(poptorch):
+def test_the_double_knows_poptorchs_signatures(poptorch):
+    """Where this is skipped, the tests above have checked calls against the stand-in's own signatures only."""
     fixture("specs", "poptorch_api.json")
-    options, model = poptorch.Options(), Unsupported(2, 2)
     with pytest.raises(TypeError):
-        options.replicationFactor(replicas=2)
+        poptorch.Options().replicationFactor(replicas=2)
+    api = poptorch.api
+    assert set(api.API["aten_handlers"]) >= api.SOME_OPERATIONS
+    assert set(api.API["session_option_keys"]) >= api.SOME_SESSION_OPTIONS
+
+
+def assert_refuses_what_poptorch_would(poptorch):
+    options = poptorch.Options()
+    model = Unsupported(2, 2)
     with pytest.raises(TypeError):
         poptorch.identity_loss(torch.zeros(1))
     with pytest.raises(ValueError, match="no option"):
@@ -193,3 +192,41 @@ def test_the_double_refuses_what_poptorch_would(poptorch):
         options.replicationFactor(2)
     with pytest.raises(RuntimeError, match="cannot compile nan_to_num"):
         executor.compile(torch.zeros(1, 2))
+
+
+def test_the_double_refuses_what_poptorch_would(poptorch):
+    assert_refuses_what_poptorch_would(poptorch)
+
+
+def test_without_the_fixtures_the_double_says_so_and_still_checks(request, tmp_path, monkeypatch):
+    monkeypatch.setenv("NANORECIPES_FIXTURES", str(tmp_path))
+    with pytest.warns(UserWarning, match="signatures are not checked"):
+        poptorch = request.getfixturevalue("poptorch")
+    assert_refuses_what_poptorch_would(poptorch)
+
+
+def hide_fixtures(empty_folder):
+    os.environ["NANORECIPES_FIXTURES"] = str(empty_folder)
+
+
+@pytest.mark.parametrize("flags", ["--norm_pix_loss", "--task finetune --drop_path 0.5 --gelu_type tanh --half"])
+def test_the_doubles_short_lists_hold_all_that_the_recipe_uses(tmp_path, flags):
+    hide = functools.partial(hide_fixtures, tmp_path)
+    assert "is missing" in on_ipu(tmp_path / "run", f"{ONE_IPU} {flags} --compile_only", hide).succeeds().output
+
+
+def test_the_names_of_the_first_release_still_train(poptorch, unbroken, tmp_path):
+    expected = column(unbroken(MAE))
+    flags = f"--preset demo --device ipu --steps 6 --precision fp32 --out_dir {tmp_path} {MAE.flags} {ONE_IPU}"
+    cfg = recipe.parse_config(flags.split())
+    data = recipe.open_data(cfg, training=True)
+    plan = recipe.Plan(cfg, data.training.order.total)
+    model = recipe.build_model(cfg, recipe.Start())
+    steps = recipe.IpuSteps(cfg, model, plan, recipe.ipu_options(cfg, plan.accumulation, False))
+    progress = recipe.restore(recipe.Start(), steps, plan, cfg)
+    losses = []
+    with steps.open(data.training, progress):
+        for step in range(plan.steps):
+            batch, tallies = steps.next_batch()
+            losses.append(steps.update(batch, tallies, plan.lr(step), progress, None)["loss"])
+    assert losses == pytest.approx(expected, abs=1e-5) and progress.step == 6

@@ -1,21 +1,48 @@
-"""Checks calls against PopTorch 3.4's real signatures and operations, if the fixtures hold them."""
+"""Checks calls against PopTorch 3.4's real signatures, options and operations, which the fixtures hold.
+
+Without the fixtures it warns, and checks against the short lists here, which a test compares with the real ones.
+Calls are then checked only against this package's own signatures.
+"""
 
 import functools
 import json
 import os
+import warnings
 from inspect import Parameter, Signature
 from pathlib import Path
 
 FIXTURES = Path(os.environ.get("NANORECIPES_FIXTURES") or Path(__file__).parents[4] / "shared")
 FILE = FIXTURES / "specs" / "poptorch_api.json"
 API = json.loads(FILE.read_text()) if FILE.exists() else None
+if API is None:
+    warnings.warn(f"{FILE} is missing: PopTorch's signatures are not checked, and few operations known", stacklevel=1)
+
 ALSO_LOWERED = {"alias", "empty", "_to_copy", "lift_fresh"}
+SOME_OPERATIONS = {
+    *["abs", "add", "div", "erf", "exp", "gelu", "log", "mul", "neg", "pow", "rsub", "sqrt", "sub", "tanh"],
+    *["addmm", "bmm", "mm", "mean", "sum", "var", "_softmax", "_log_softmax", "native_batch_norm", "native_layer_norm"],
+    *["cat", "clone", "copy_", "detach", "expand", "index_select", "permute", "select", "slice", "split", "squeeze"],
+    *["split_with_sizes", "t", "transpose", "unsqueeze", "view", "_unsafe_view", "_reshape_alias"],
+    *["arange", "bernoulli", "ge", "rand"],
+}
+SOME_SESSION_OPTIONS = {
+    "accumulateOuterFragmentSettings.schedule",
+    "replicatedCollectivesSettings.prepareScheduleForMergingCollectives",
+    "replicatedCollectivesSettings.mergeAllReduceCollectives",
+}
+CAVEAT = "" if API else f", as far as is known without {FILE}"
 
 
 def _method(owner, name):
+    """The parameters of a class's own or inherited method, or None."""
     described = API["classes"].get(owner, {"methods": {}, "bases": []})
-    inherited = (_method(base, name) for base in described["bases"])
-    return described["methods"].get(name, next((found for found in inherited if found is not None), None))
+    if name in described["methods"]:
+        return described["methods"][name]
+    for base in described["bases"]:
+        inherited = _method(base, name)
+        if inherited is not None:
+            return inherited
+    return None
 
 
 def check_call(name, args, kwargs):
@@ -25,8 +52,10 @@ def check_call(name, args, kwargs):
     described = API["functions"].get(name, _method(*name.rsplit(".", 1)))
     if described is None:
         raise AttributeError(f"PopTorch has no {name}")
-    kinds = [getattr(Parameter, p.get("kind", "positional_or_keyword").upper()) for p in described]
-    parameters = [Parameter(p["name"], k, default=p.get("default", Parameter.empty)) for p, k in zip(described, kinds)]
+    parameters = []
+    for parameter in described:
+        kind = getattr(Parameter, parameter.get("kind", "positional_or_keyword").upper())
+        parameters.append(Parameter(parameter["name"], kind, default=parameter.get("default", Parameter.empty)))
     Signature(parameters).bind(*args, **kwargs)
 
 
@@ -67,13 +96,12 @@ def enumeration(cls):
 
 
 def check_session_option(key):
-    if API is not None and key not in API["session_option_keys"]:
-        raise ValueError(f"PopART has no option {key}")
+    if key not in (API["session_option_keys"] if API else SOME_SESSION_OPTIONS):
+        raise ValueError(f"PopART has no option {key}{CAVEAT}")
 
 
 def check_operations(names):
-    if API is not None:
-        known = {*API["aten_handlers"], *ALSO_LOWERED}
-        unknown = sorted(name for name in names if name not in known and name.rstrip("_") not in known)
-        if unknown:
-            raise RuntimeError(f"PopTorch cannot compile {', '.join(unknown)}")
+    known = {*(API["aten_handlers"] if API else SOME_OPERATIONS), *ALSO_LOWERED}
+    unknown = sorted({name for name in names if name not in known and name.rstrip("_") not in known})
+    if unknown:
+        raise RuntimeError(f"PopTorch cannot compile {', '.join(unknown)}{CAVEAT}")

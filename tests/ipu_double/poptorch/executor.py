@@ -1,6 +1,7 @@
 """Plays the device on the CPU: its own weights, learning rates, optimizer state and random generator."""
 
 import copy
+import itertools
 import json
 import os
 import re
@@ -16,39 +17,50 @@ from .options import AutoStage, OutputMode, ReductionType, use
 
 MOMENTS = {"exp_avg": "Accl1___", "exp_avg_sq": "Accl2___", "step": "Step___"}
 SELF_MARKING = {"mse_loss", "l1_loss", "nll_loss_forward", "smooth_l1_loss"}
-NEEDS_FLOAT32 = (
-    "mm",
-    "addmm",
-    "bmm",
-    "native_layer_norm",
-    "_softmax",
-    "gelu",
-    "erf",
-    "exp",
-    "pow",
-)  # on torch 2.0's CPU
+# What torch 2.0 cannot compute in float16 on a CPU
+NEEDS_FLOAT32 = {"mm", "addmm", "bmm", "native_layer_norm", "_softmax", "gelu", "erf", "exp", "pow"}
 trace = None  # while a forward pass is being recorded
 
 
 class Trace:
     def __init__(self):
-        self.operations, self.products, self.stages, self.losses = [], set(), [("start", 0)], []
+        self.operations = []
+        self.products = set()  # the types that are multiplied as matrices
+        self.stages = [("start", 0)]  # (name, IPU)
+        self.losses = []  # the tensors that identity_loss has marked
+
+
+def _widened(value):
+    if torch.is_tensor(value):
+        return value.float()
+    return torch.float32 if value is torch.half else value
+
+
+def _narrowed(value):
+    return value.half() if torch.is_tensor(value) else value
+
+
+def _loss_in(output):
+    """A model returns its marked loss alone, or in a dict with other values."""
+    return output["loss"] if isinstance(output, dict) else output
 
 
 class _Device(TorchDispatchMode):
     """Records operations while tracing, and computes in float16 what the CPU cannot, by way of float32."""
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-        name, kwargs = operation.overloadpacket.__name__, kwargs or {}
-        dtypes = {value.dtype for value in tree_flatten(args)[0] if isinstance(value, torch.Tensor)}
+        name = operation.overloadpacket.__name__
+        kwargs = kwargs or {}
+        arguments, _ = tree_flatten(args)
+        dtypes = {value.dtype for value in arguments if torch.is_tensor(value)}
         if trace is not None:
             trace.operations.append(name)
-            trace.products |= dtypes if name.endswith("mm") else set()
+            if name.endswith("mm"):
+                trace.products |= dtypes
         if torch.half not in dtypes or re.sub("_backward.*", "", name) not in NEEDS_FLOAT32:
             return operation(*args, **kwargs)
         assert "backward" in name or torch.float32 not in dtypes, f"{name} silently promotes to float32"
-        wide = tree_map(lambda v: v.float() if torch.is_tensor(v) else torch.float32 if v is torch.half else v, args)
-        return tree_map(lambda value: value.half() if torch.is_tensor(value) else value, operation(*wide, **kwargs))
+        return tree_map(_narrowed, operation(*tree_map(_widened, args), **kwargs))
 
 
 @api.function
@@ -82,7 +94,10 @@ def trainingModel(model, options=None, optimizer=None):
 class PoplarExecutor:
     def __init__(self, model, options, training, poptorch_version, optimizer=None):
         assert model.training
-        self.host, self.options, self.optimizer, self.signature = model, options.values, optimizer, None
+        self.host = model
+        self.options = options.values
+        self.optimizer = optimizer
+        self.signature = None  # the inputs' shapes and types, once compiled
         self.accumulation, self.replicas = use(options)
         self.random_state = [self.options.get("randomSeed", 0), 2**64 - 1]
 
@@ -96,9 +111,10 @@ class PoplarExecutor:
             {**g, "params": [self.masters[self.names[p]] for p in g["params"]]} for g in self.optimizer.param_groups
         ]
         self.adamw = torch.optim.AdamW(groups, foreach=False)
-        for name, master in self.masters.items() if self.optimizer.stored["ipu_state"] else []:
-            stored = self.optimizer.stored["ipu_state"]
-            self.adamw.state[master] = {field: stored[prefix + name].clone() for field, prefix in MOMENTS.items()}
+        stored = self.optimizer.stored["ipu_state"]
+        if stored:
+            for name, master in self.masters.items():
+                self.adamw.state[master] = {field: stored[prefix + name].clone() for field, prefix in MOMENTS.items()}
         self.optimizer.executor = self
         self._trace(self._micro_batches(inputs)[0])
         self._report()
@@ -108,24 +124,30 @@ class PoplarExecutor:
         assert all(torch.is_tensor(t) and not t.requires_grad for t in inputs), "inputs are a flat list of tensors"
         assert [(t.shape, t.dtype) for t in inputs] == self.signature, "shapes and types are fixed at compilation"
         assert all(len(t) % count == 0 for t in inputs), f"dimension 0 must be divisible by {count}"
-        return list(zip(*(tensor.clone().chunk(count) for tensor in inputs)))
+        chunked = [tensor.clone().chunk(count) for tensor in inputs]
+        return [[chunks[number] for chunks in chunked] for number in range(count)]
 
     def _trace(self, inputs):
         global trace
+        model = copy.deepcopy(self.model)  # tracing computes nothing, and must not move a BatchNorm's statistics
         trace = self.traced = Trace()
         try:
             with _Device():
-                output = self.model(*inputs)
+                loss = _loss_in(model(*inputs))
         finally:
             trace = None
         api.check_operations(self.traced.operations)
         assert "_local_scalar_dense" not in self.traced.operations, "values cannot be read while tracing"
         assert len(self.traced.losses) == 1 and not SELF_MARKING & set(self.traced.operations), "exactly one loss"
-        assert output is self.traced.losses[0] and output.dtype == torch.float32 and output.ndim == 0
+        assert loss is self.traced.losses[0] and loss.dtype == torch.float32 and loss.ndim == 0
+        self._check_pipeline()
+
+    def _check_pipeline(self):
         annotated = [m.annotation for m in self.model.modules() if hasattr(m, "annotation")]
         assert sorted(annotated) == sorted(self.traced.stages[1:]), "an annotated module is not called exactly once"
         ipus = [ipu for _, ipu in self.traced.stages]
-        stages, used = 1 + sum(a != b for a, b in zip(ipus, ipus[1:])), max(ipus) + 1
+        stages = len(list(itertools.groupby(ipus)))
+        used = max(ipus) + 1
         assert self.accumulation >= 2 * stages - 1, f"{stages} stages need more gradient accumulation"
         increments = self.options["setExecutionStrategy"].auto_stage == AutoStage.AutoIncrement
         assert increments or ipus == sorted(ipus), "a layout that revisits an IPU needs AutoIncrement"
@@ -155,29 +177,38 @@ class PoplarExecutor:
     def __call__(self, *inputs):
         assert "useOfflineIpuTarget" not in self.options, "an offline target can only compile"
         assert self.options["accumulationAndReplicationReductionType"] == ReductionType.Mean
-        micro_batches, scale, losses = self._micro_batches(inputs), self.optimizer.own["loss_scaling"] or 1.0, []
+        micro_batches = self._micro_batches(inputs)
+        scale = self.optimizer.own["loss_scaling"] or 1.0
+        trained = [self.weights[name] for name in self.masters]
         for master in self.masters.values():
             master.grad = torch.zeros_like(master)
+        outputs = []
         with torch.random.fork_rng([]):
             torch.manual_seed(self.random_state[0])
             for micro_batch in micro_batches:
                 with _Device():
-                    losses.append(self.model(*micro_batch))
-                    grads = torch.autograd.grad(losses[-1] * scale, [self.weights[name] for name in self.masters])
+                    outputs.append(self.model(*micro_batch))
+                    grads = torch.autograd.grad(_loss_in(outputs[-1]) * scale, trained)
                 for master, grad in zip(self.masters.values(), grads):
                     master.grad += grad.float() / scale / len(micro_batches)
             self.random_state[0] = int(torch.randint(2**31, ()))
         self._step()
-        by_replica = torch.stack(losses).detach().view(self.replicas, self.accumulation)
-        return {OutputMode.Sum: by_replica.sum(1), OutputMode.Final: by_replica[:, -1]}[
-            self.options["outputMode"]
-        ].squeeze()
+        if isinstance(outputs[0], dict):
+            return {key: self._returned([output[key] for output in outputs]) for key in outputs[0]}
+        return self._returned(outputs)
+
+    def _returned(self, each_micro_batch):
+        """What reaches the host of one of the model's outputs: a value for each replica."""
+        by_replica = torch.stack(each_micro_batch).detach().view(self.replicas, self.accumulation)
+        by_mode = {OutputMode.Sum: by_replica.sum(1), OutputMode.Final: by_replica[:, -1]}
+        return by_mode[self.options["outputMode"]].squeeze()
 
     @torch.no_grad()
     def _step(self):
-        for master in self.masters.values() if "ipus_per_replica" in self.options and dist.is_initialized() else []:
-            dist.all_reduce(master.grad)  # what the links between the IPUs do
-            master.grad /= dist.get_world_size()
+        if "ipus_per_replica" in self.options and dist.is_initialized():  # what the links between the hosts' IPUs do
+            for master in self.masters.values():
+                dist.all_reduce(master.grad)
+                master.grad /= dist.get_world_size()
         if self.optimizer.own["max_grad_norm"]:
             torch.nn.utils.clip_grad_norm_(self.masters.values(), self.optimizer.own["max_grad_norm"])
         self.adamw.step()
@@ -188,10 +219,14 @@ class PoplarExecutor:
     def copyWeightsToHost(self):
         for p, name in self.names.items():
             p.copy_(self.weights[name])
+        for name, buffer in self.host.named_buffers():
+            buffer.copy_(self.model.get_buffer(name))
 
     def _optimizer_state(self):
-        states = [(name, self.adamw.state[master]) for name, master in self.masters.items()]
-        moments = {prefix + name: state[field].clone() for name, state in states for field, prefix in MOMENTS.items()}
+        moments = {}
+        for name, master in self.masters.items():
+            for field, prefix in MOMENTS.items():
+                moments[prefix + name] = self.adamw.state[master][field].clone()
         rates = {f"learningRate___{i}": torch.tensor(g["lr"]) for i, g in enumerate(self.adamw.param_groups)}
         return {"ipu_state": moments, "ipu_param": rates}
 

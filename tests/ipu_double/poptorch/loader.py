@@ -28,7 +28,8 @@ class DataLoader:
         **kwargs,
     ):
         accumulation, replicas = use(options)
-        self.combined, self.mode = batch_size * accumulation * replicas, mode
+        self.combined = batch_size * accumulation * replicas
+        self.mode = mode
         assert "OMPI_COMM_WORLD_SIZE" not in os.environ or not auto_distributed_partitioning, "it would be reshuffled"
         assert (rebatched_worker_size or 0) <= self.combined, "rebatched_worker_size exceeds the combined batch"
         assert mode == DataLoaderMode.AsyncRebatched or not rebatched_worker_size
@@ -41,12 +42,18 @@ class DataLoader:
         self.loader = torch.utils.data.DataLoader(dataset, size, num_workers=num_workers, **kwargs)
         options.values["loader_mode"] = mode
 
+    def _samples(self):
+        for part in self.loader:
+            yield from zip(*part)
+
     def __iter__(self):
-        samples, ring = (sample for part in self.loader for sample in zip(*part)), None
+        samples = self._samples()
+        previous = None
         for _ in range(len(self.loader.dataset) // self.combined):
-            batch = [torch.stack(column) for column in zip(*itertools.islice(samples, self.combined))]
-            if self.mode != DataLoaderMode.Sync:
-                batch = ring = [old.copy_(new) for old, new in zip(ring, batch)] if ring else batch
+            batch = torch.utils.data.default_collate(list(itertools.islice(samples, self.combined)))
+            if previous and self.mode != DataLoaderMode.Sync:
+                batch = [old.copy_(new) for old, new in zip(previous, batch)]
+            previous = batch
             yield batch
 
     def terminate(self):

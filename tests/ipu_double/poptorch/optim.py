@@ -2,8 +2,13 @@ import torch
 
 from . import api
 
-OWN_ARGUMENTS = """loss_scaling accum_type first_order_momentum_accum_type second_order_momentum_accum_type
-    max_grad_norm""".split()
+OWN_ARGUMENTS = [  # those that torch's AdamW does not have
+    "loss_scaling",
+    "accum_type",
+    "first_order_momentum_accum_type",
+    "second_order_momentum_accum_type",
+    "max_grad_norm",
+]
 
 
 @api.stands_for("poptorch.optim.AdamW")
@@ -17,7 +22,8 @@ class AdamW(torch.optim.Optimizer):
         super().__init__(params, {"lr": 1e-3, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.01, **arguments})
         for group in self.param_groups:
             assert set(group) <= {"params", *self.defaults}, "unexpected group attributes"
-        self.stored, self.executor = {"ipu_state": None, "ipu_param": None}, None
+        self.stored = {"ipu_state": None, "ipu_param": None}
+        self.executor = None
 
     def state_dict(self):
         return {**super().state_dict(), **(self.executor._optimizer_state() if self.executor else self.stored)}

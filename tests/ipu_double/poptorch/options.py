@@ -25,7 +25,8 @@ class PipelinedExecution:
 
 
 class _Group:
-    REAL_NAME, SETTERS = "", {}  # each setter with the type of its value
+    REAL_NAME = ""
+    SETTERS = {}  # each setter with the type of its value
 
     def __init__(self, values=None):
         self.values = {} if values is None else values
@@ -99,8 +100,10 @@ class Options(_Group):
 
     def __init__(self):
         super().__init__({"replicationFactor": 1, "gradientAccumulation": 1, "outputMode": OutputMode.Final})
-        self.Training, self.Precision = _Training(self.values), _Precision(self.values)
-        self.TensorLocations, self._Popart = _TensorLocations(self.values), _Popart(self.values)
+        self.Training = _Training(self.values)
+        self.Precision = _Precision(self.values)
+        self.TensorLocations = _TensorLocations(self.values)
+        self._Popart = _Popart(self.values)
 
 
 def use(options):

@@ -1,0 +1,118 @@
+"""Which images the MAE recipe evaluates and draws, and the scores that follow from a model's values for them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..batching import crops, loader
+from ..batching.order import Tally
+from ..console import say
+from ..errors import UserError, blame
+from ..formats import images
+from ..run.fields import AnyConfig
+from .batches import Data, Views, centre_share
+
+# The k-NN classifier of Wu et al. 2018
+NEIGHBOURS = 20
+VOTE_TEMPERATURE = 0.07
+
+
+def with_held_out(data: Data, cfg: AnyConfig) -> Data:
+    """For --mode eval: if there are no held-out images, the training images take their place."""
+    if data.held_out:
+        return data
+    is_endless = cfg.generated_data and not cfg.eval_samples
+    if not data.plain or is_endless:
+        raise UserError("nothing to evaluate: give --val_path or --data_path")
+    say("no held-out data was given: evaluating on the training images")
+    return data._replace(held_out=data.plain)
+
+
+def knn_voters(data: Data, cfg: AnyConfig) -> Views | None:
+    """The training images, if pre-training is to be scored by letting them vote on the held-out images' classes."""
+    if cfg.task != "pretrain" or not cfg.knn_samples:
+        return None
+    if not data.plain or not data.held_out or data.held_out is data.plain:
+        return None
+    have_labels = data.plain.source.has_labels and data.held_out.source.has_labels
+    return data.plain if have_labels else None
+
+
+def requests(views: Views, limit: int, batch_size: int) -> list[Sequence[int]]:
+    """The positions of each batch, for `limit` images, or for all if that is 0."""
+    positions = range(views.order.total)[: limit or None]
+    return loader.chunks(positions, batch_size)
+
+
+class Measured(NamedTuple):
+    """The result for one batch."""
+
+    values: dict[str, Tensor]  # each with a row for every image; empty if no image could be read
+    tally: Tally
+
+
+def join(results: Sequence[Measured], flag: str) -> tuple[dict[str, Tensor], Tally]:
+    """The results for all batches as one. `flag` named the images."""
+    tally = Tally()
+    for result in results:
+        tally.add(result.tally)
+    readable = [result.values for result in results if result.values]
+    if not readable:
+        raise UserError(f"--{flag}: no held-out image can be read")
+    joined = {}
+    for name in readable[0]:
+        joined[name] = torch.cat([values[name] for values in readable])
+    return joined, tally
+
+
+def averages(measured: Mapping[str, Tensor]) -> dict[str, float]:
+    """Each score's mean over the images."""
+    scores = {name: values for name, values in measured.items() if name not in ("features", "labels")}
+    return {name: float(values.double().mean()) for name, values in scores.items()}
+
+
+def commonest_share(labels: Tensor) -> float:
+    """The accuracy of always guessing the commonest class."""
+    return float(labels.long().bincount().max()) / len(labels)
+
+
+def knn_accuracy(known: Mapping[str, Tensor], asked: Mapping[str, Tensor]) -> float:
+    """Each asked image takes the class of the known ones with the most similar features, standardised."""
+    deviation, mean = torch.std_mean(known["features"], 0, unbiased=False)
+
+    def directions(features: Tensor) -> Tensor:
+        return F.normalize((features - mean) / (deviation + 1e-6))
+
+    bank = directions(known["features"])
+    labels = known["labels"].long()
+    guesses = []
+    for queries in directions(asked["features"]).split(1024):
+        similarity, nearest = (queries @ bank.T).topk(min(NEIGHBOURS, len(bank)))  # (queries, neighbours)
+        votes = torch.zeros(len(queries), int(labels.max()) + 1)  # (queries, classes)
+        votes.scatter_add_(1, labels[nearest], (similarity / VOTE_TEMPERATURE).exp())
+        guesses.append(votes.argmax(1))
+    is_right = torch.cat(guesses) == asked["labels"]
+    return float(is_right.double().mean())
+
+
+def some_images(data: Data) -> Tensor:
+    """Up to six readable images for a picture: held-out ones, or else training images."""
+    views = data.held_out or data.plain
+    if views:
+        pixels = views(range(min(100, views.order.total))).images
+        if len(pixels):
+            return pixels[:6]
+    raise UserError("nothing to draw: give --images")
+
+
+def named_images(cfg: AnyConfig) -> Tensor:
+    """The files of --images, cropped as for an evaluation."""
+    with blame("images"):
+        pixels = [crops.centre_crop(images.read(url), cfg.input_size, centre_share(cfg)) for url in cfg.images]
+    return torch.from_numpy(np.stack(pixels))

@@ -1,0 +1,156 @@
+"""Graphcore's and Meta's flags and config files as ours, and the checks of several flags together."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Mapping
+from typing import Any
+
+from ..console import say
+from ..errors import UserError, blame
+from ..formats import files, text
+from ..run import fields
+from ..run.fields import AnyConfig
+from ..run.flags import SWITCH_OR_TEXT, OldFlag, no_effect
+from ..run.kinds import SWITCH_WORDS
+from . import original
+
+OLD_FLAGS = {
+    "output": OldFlag("out_dir"),
+    "output_dir": OldFlag("out_dir"),
+    "finetune": OldFlag("init"),
+    "eval": OldFlag("mode", "eval"),
+    "cls_token": OldFlag("global_pool", False),
+    "accum_iter": OldFlag("gradient_accumulation_count"),
+    "clip_grad": OldFlag("clip"),
+    "num_workers": OldFlag("workers"),
+    "print_freq": OldFlag("log_every"),
+    "log": OldFlag("log_name"),
+    "wandb_project_name": OldFlag("wandb_project"),
+    "wandb_run_name": OldFlag("run_name"),
+    "half": OldFlag(),
+    "resume": OldFlag(kind=SWITCH_OR_TEXT),  # a switch for Graphcore, a file for Meta
+    "checkpoint": OldFlag(kind="str"),  # the file in --output that Graphcore's --resume reads
+    **no_effect("log_dir", "--tensorboard logs to the run's folder"),
+    **no_effect("optimizer_step", "the learning rate is set before every update"),
+    **no_effect("remap_so", "no custom op is needed"),
+    **no_effect("embed_dim sequence_length", "it had none in the original"),
+    **no_effect("world_size local_rank", "the launcher sets it"),
+    **no_effect("pin_mem no_pin_mem", "memory is pinned on a GPU", "bool"),
+    **no_effect("dist_on_itp", "MPI's variables are always read", "bool"),
+    **no_effect("dist_eval", "the ranks always share an evaluation", "bool"),
+}
+DERIVED_FROM = {  # a flag that is None by default, and the flag that then decides it
+    "steps": "epochs",
+    "warmup_steps": "warmup_epochs",
+    "lr": "blr",
+    "save_every": "saveckp_freq",
+    "global_batch": "gradient_accumulation_count",
+}
+GRAPHCORE_KEYS = {"time": "step_time", "data": "data_time", "loss": "loss", "throughput": "samples_per_s", "LR": "lr"}
+
+
+def _file_and_section(name: str) -> tuple[str, str]:
+    if ".yml:" in name or ".yaml:" in name:
+        file, _, section = name.rpartition(":")
+        return file, section
+    if not files.exists(name) and files.exists("configs.yml") and name in text.read_yaml("configs.yml"):
+        return "configs.yml", name
+    return name, ""
+
+
+def read_config(name: str, presets: Container[str]) -> dict[str, Any]:
+    """--config: a file of flags, or a section of Graphcore's configs.yml. One in ./configs.yml beats our preset."""
+    file, section = _file_and_section(name)
+    if not section and name in presets and not files.exists(name):
+        return {"preset": name}
+    content = text.read_yaml(file)
+    sections = [key for key, value in content.items() if isinstance(value, dict)]
+    if not section and not sections:
+        return content
+    if not section and len(sections) == 1:
+        section = sections[0]
+    if section not in sections:
+        raise UserError(f"name one of the sections, as in {file}:NAME; they are {', '.join(sections)}")
+    return {"device": "ipu", **content[section]}
+
+
+def translate(given: dict[str, Any], models: Mapping[str, Mapping[str, int]]) -> None:
+    """The originals' flags that are more than another name for one of ours. `models` has the sizes for --model."""
+    if "half" in given:
+        given.setdefault("precision", "fp16" if given.pop("half") else "fp32")
+    _translate_resume(given)
+    if given.get("model"):
+        _translate_model(given, models)
+    for derived, flag in DERIVED_FROM.items():
+        if flag in given:  # --epochs wins over a preset's or a checkpoint's --steps, and so on
+            given.setdefault(derived, None)
+
+
+def _translate_resume(given: dict[str, Any]) -> None:
+    resume = given.pop("resume", "")
+    file_name = given.pop("checkpoint", "checkpoint.pth")
+    if resume and resume.lower() not in SWITCH_WORDS:
+        given["resume_from_checkpoint"] = resume
+    elif SWITCH_WORDS.get(resume.lower()):
+        file = files.join(given.get("out_dir", "mae"), file_name)
+        if files.exists(file):
+            given["resume_from_checkpoint"] = file
+
+
+def _translate_model(given: dict[str, Any], models: Mapping[str, Mapping[str, int]]) -> None:
+    name = given["model"]
+    sizes = models.get(name) or models.get(f"mae_{name}")
+    if sizes is None:
+        raise UserError(f"--model cannot be {name!r}; choose from {', '.join(models)}")
+    for flag, size in sizes.items():
+        given.setdefault(flag, size)
+    if name not in models:  # the originals' classifiers are named without the prefix
+        given.setdefault("task", "probe" if given.get("global_pool") is False else "finetune")
+
+
+def implied_by_start(
+    given: Mapping[str, Any], task: str, has_checkpoint: bool, task_defaults: Mapping[str, dict[str, Any]]
+) -> dict[str, Any]:
+    """The task's defaults and, without a checkpoint of ours, the flags that another project's weights imply."""
+    flag = "resume_from_checkpoint" if given.get("resume_from_checkpoint") else "init"
+    if has_checkpoint or not given.get(flag):
+        return task_defaults[task]
+    with blame(flag):
+        stated = original.read_foreign(given[flag], given.get("offline", False)).settings
+    if flag == "init" and given.get("mode", "train") == "train":  # only the encoder's sizes bind a new task
+        stated = {name: value for name, value in stated.items() if name not in ("task", "nb_classes", "global_pool")}
+    task = given.get("task") or stated.get("task", task)
+    return {**task_defaults[task], **stated}
+
+
+def check_config(cfg: AnyConfig) -> None:
+    fields.check_ranges(cfg)
+    for whole, part in [("input_size", "patch_size"), ("width", "heads"), ("decoder_width", "decoder_heads")]:
+        if getattr(cfg, whole) % getattr(cfg, part):
+            raise UserError(f"--{whole} {getattr(cfg, whole)} is not a multiple of --{part} {getattr(cfg, part)}")
+    if cfg.width % 4 or cfg.decoder_width % 4:
+        raise UserError("--width and --decoder_width must be multiples of 4, for the position table")
+    if cfg.mode == "train" and not (cfg.data_path or cfg.generated_data or cfg.compile_only):
+        raise UserError("nothing to train on: give --data_path or --generated_data")
+    if cfg.device != "ipu" and (cfg.compile_only or cfg.ipu_model):
+        raise UserError("--compile_only and --ipu_model need --device ipu")
+
+
+def replace_ineffective(cfg: AnyConfig) -> None:
+    """Hardware flags that this command cannot follow: say so, and set what is used."""
+    if cfg.device == "ipu" and cfg.mode != "train":
+        say(f"--mode {cfg.mode} runs on the host, in fp32")
+        cfg.device = "cpu"
+        cfg.precision = "fp32"
+    if cfg.task == "probe" and cfg.mode == "train" and cfg.parallel != "ddp":
+        say(f"--parallel {cfg.parallel} has no effect: the probe trains one small layer")
+        cfg.parallel = "ddp"
+
+
+def dashboard_row(row: Mapping[str, Any], updates_per_epoch: int) -> dict[str, Any]:
+    """A row of the log under the keys of Graphcore's dashboards, and Meta's "train_loss"."""
+    renamed = {}
+    for theirs, ours in GRAPHCORE_KEYS.items():
+        renamed[theirs] = row[ours]
+        renamed[f"{theirs}_avg"] = row[ours]
+    return {**renamed, "train_loss": row["loss"], "epoch": row["step"] / updates_per_epoch}
