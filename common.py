@@ -71,6 +71,7 @@ def started(
             write()  # before the ranks meet: afterwards, transformers saves a model only on rank 0
     with ExitStack() as stack:
         stack.enter_context(effects.watching(type(cfg)))
+        effects.note_used(type(cfg), "offline", "device", "dist_url", "dist_backend", "no_set_device_rank")
         stack.enter_context(mishaps.explained(cfg))
         stop = stack.enter_context(StopRequest(cfg.out_dir, listen=cfg.mode == "train"))
         device = stack.enter_context(processes(device_name or cfg.device, **meeting))
@@ -1019,7 +1020,7 @@ class Log:
         else:
             say(f"all {cfg.steps} updates have been made. To train on, raise --steps; for a new run, change --out_dir")
         if has_updates_left and (getattr(cfg, "warmup_steps", None) or 0) >= cfg.steps:
-            say(f"warning: the run ends within its {cfg.warmup_steps:g} --warmup_steps, and never reaches --lr")
+            say(f"warning: the run ends within its warm-up of {cfg.warmup_steps:g} updates; lower --warmup_steps")
         if self.progress.stopping:  # that request has been honoured
             files.remove(files.join(cfg.out_dir, "STOP"))
         effects.note_used(type(cfg), *metrics.flags_used(config))

@@ -48,19 +48,8 @@ if TYPE_CHECKING or not __package__:  # a plain file in a clone
     from data.lora import batches, demo, evals, flags as lora_flags, original
     from data.lora.batches import Batch
     from data.run import checkpoints, fields, flags
-    from data.run.fields import (
-        Amount,
-        BatchSize,
-        Count,
-        CountOrZero,
-        Length,
-        fixed,
-        option,
-        per_start,
-        pretrained,
-        shape,
-        source,
-    )
+    from data.run.fields import fixed, option, per_start, pretrained, shape, source
+    from data.run.kinds import Amount, BatchSize, Count, CountOrZero, Length
 else:  # installed as nanorecipes
     from . import common
     from .data import former
@@ -73,19 +62,8 @@ else:  # installed as nanorecipes
     from .data.lora import batches, demo, evals, flags as lora_flags, original
     from .data.lora.batches import Batch
     from .data.run import checkpoints, fields, flags
-    from .data.run.fields import (
-        Amount,
-        BatchSize,
-        Count,
-        CountOrZero,
-        Length,
-        fixed,
-        option,
-        per_start,
-        pretrained,
-        shape,
-        source,
-    )
+    from .data.run.fields import fixed, option, per_start, pretrained, shape, source
+    from .data.run.kinds import Amount, BatchSize, Count, CountOrZero, Length
 
 if TYPE_CHECKING:
     from transformers import GPT2Config

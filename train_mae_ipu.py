@@ -54,7 +54,8 @@ if TYPE_CHECKING or not __package__:  # a plain file in a clone
     from data.mae import batches, demo, evals, flags as mae_flags, original
     from data.mae.batches import Batch, Data, Views
     from data.run import checkpoints, fields, flags, metrics, pictures
-    from data.run.fields import Amount, Count, CountOrZero, Share, fixed, inherited, option, per_start, shape, source
+    from data.run.fields import fixed, inherited, option, per_start, shape, source
+    from data.run.kinds import Amount, BatchSize, Count, CountOrZero, Share
 else:  # installed as nanorecipes
     from . import common
     from .data import former, shapes
@@ -67,7 +68,8 @@ else:  # installed as nanorecipes
     from .data.mae import batches, demo, evals, flags as mae_flags, original
     from .data.mae.batches import Batch, Data, Views
     from .data.run import checkpoints, fields, flags, metrics, pictures
-    from .data.run.fields import Amount, Count, CountOrZero, Share, fixed, inherited, option, per_start, shape, source
+    from .data.run.fields import fixed, inherited, option, per_start, shape, source
+    from .data.run.kinds import Amount, BatchSize, Count, CountOrZero, Share
 
 # ---------------------------------------------------------------------------------------------------------------------
 # Config
@@ -132,7 +134,7 @@ class Config:
     epochs: Count = 1  # * passes over the data; finetune: 100, probe: 90
     start_epoch: CountOrZero = 0  # the epoch at which a new run enters its schedule
     global_batch: Count | None = None  # * images in an update; default: batch * accumulation * replicas
-    batch_size: Count = 1  # * images in a forward pass of one rank or replica
+    batch_size: BatchSize = 1  # * images in a forward pass of one rank or replica
     gradient_accumulation_count: Count | None = None  # forward passes in an update; default: 128 on IPUs, else 1
     lr: Amount | None = None  # * peak learning rate; default: --blr * global batch / 256
     blr: Amount = 1e-3  # * peak learning rate at a global batch of 256; finetune: 5e-4, probe: 0.1
@@ -145,7 +147,7 @@ class Config:
 
     # Evaluation and sampling
     eval_samples: CountOrZero = 0  # * evaluate at most this many held-out images; 0 for all
-    eval_batch_size: Count = 32  # held-out images in a forward pass
+    eval_batch_size: BatchSize = 32  # held-out images in a forward pass
     knn_samples: CountOrZero = option(5000, only="pretrain")  # training images for the k-NN accuracy; 0 for no k-NN
     images: list[str] = per_start([])  # * image files for --mode sample; default: held-out images
 
@@ -571,7 +573,7 @@ def train(cfg: Config, device: torch.device, stop: common.StopRequest) -> None:
             if progress.stopping:
                 return common.stopped(progress.step, saver.folder)
 
-    stop.release()
+    stop.begin_final_scoring()
     conclude(model, data, validation, progress, cfg, device)  # final scores, a picture, DONE
 
 
@@ -642,7 +644,6 @@ def evaluate(cfg: Config, device: torch.device) -> dict[str, float]:
     data = evals.with_held_out(open_data(cfg, training=needs_voters), cfg)
     start = find_start(cfg)
     model = build_model(cfg, start).to(device)
-    say(f"weights: {start.path}")
     scores = {**start.step_score(), **held_out_scores(model, data, cfg, device)}
     common.report(cfg.out_dir, scores)
     return scores
@@ -900,9 +901,7 @@ def first_progress(
             say(f"resuming from {start.path} after update {step}")
         else:
             say(f"resuming from {start.path} after update {step}, with a fresh optimizer")
-    elif start.path:
-        say(f"weights: {start.path}")
-    elif cfg.task != "pretrain":
+    elif not start.path and cfg.task != "pretrain":
         say("no --init was given: the encoder is untrained")
     return common.Progress(step, {"train": step * plan.size})
 
@@ -910,8 +909,8 @@ def first_progress(
 def announce(model: Model, plan: Plan, cfg: Config, hardware: str | torch.device) -> None:
     say(f"{common.summary(model, cfg, hardware)}, at a peak rate of {plan.peak:.3g}")
     say(f"{plan.steps} updates ({plan.epoch} an epoch) of {plan.size} images; accumulation {plan.accumulation}")
-    if plan.warmup >= plan.steps:
-        say("warning: the run ends within its warm-up; lower --warmup_epochs or --warmup_steps")
+    if cfg.warmup_steps is None and plan.warmup >= plan.steps:
+        say(f"warning: the run ends within its warm-up of {cfg.warmup_epochs:g} epochs; lower --warmup_epochs")
 
 
 @contextmanager
@@ -1382,7 +1381,7 @@ def train_on_ipus(cfg: Config, host: torch.device, stop: common.StopRequest) -> 
             if progress.stopping:
                 return common.stopped(progress.step, folder)
 
-    stop.release()
+    stop.begin_final_scoring()
     conclude(model, data, validation, progress, on_host, host)
 
 

@@ -63,7 +63,7 @@ def read_config(name: str, presets: Container[str]) -> dict[str, Any]:
     file, section = _file_and_section(name)
     if not section and name in presets and not files.exists(name):
         return {"preset": name}
-    content = text.read_yaml(file)
+    content = text.read_yaml(file, as_text=True)
     sections = [key for key, value in content.items() if isinstance(value, dict)]
     if not section and not sections:
         return content

@@ -2,7 +2,7 @@
 
     depth: Count = shape(6, only="openflamingo")  # * layers of the resampler
 
-The annotation gives the type and range. The comment is the help, and a star before it puts the flag into the short
+The annotation gives the type and range (kinds.py). The comment is the help, and a star before it puts the flag into the short
 --help. The default may be wrapped in one of the markers below; a plain default may change between starts of a run.
 Every marker takes:
 
@@ -30,13 +30,6 @@ from ..errors import UserError
 from . import kinds
 
 AnyConfig = Any  # a script's Config, for code that may not import the script
-
-Count = int  # at least 1
-CountOrZero = int  # at least 0
-BatchSize = int  # a Count of what one forward pass takes; named when memory runs out
-Length = int  # a Count at which texts are cut; named when they are
-Amount = float  # at least 0
-Share = float  # from 0 to 1
 
 
 def per_start(default: Any, **facts: Any) -> Any:

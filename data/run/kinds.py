@@ -16,10 +16,18 @@ from typing import Any, NamedTuple
 
 from ..errors import UserError
 
+# Types with a range, for a Config's annotations
+Count = int  # at least 1
+CountOrZero = int  # at least 0
+BatchSize = int  # a Count of what one forward pass takes; named when memory runs out
+Length = int  # a Count at which texts are cut; named when they are
+Amount = float  # at least 0
+Share = float  # from 0 to 1
+
 SWITCH_WORDS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 PRECISION_NAMES = {"amp": "fp16", "amp_fp16": "fp16", "amp_bf16": "bf16", "amp_bfloat16": "bf16"}  # OpenFlamingo's
 SCALARS = {"bool": "true or false", "int": "a whole number", "float": "a number", "str": "text", "Path": "a path"}
-RANGED = {  # the types of fields.py: (the plain type, least value, greatest value)
+RANGED = {  # (the plain type, least value, greatest value)
     "Count": ("int", 1, math.inf),
     "CountOrZero": ("int", 0, math.inf),
     "BatchSize": ("int", 1, math.inf),

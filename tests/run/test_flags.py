@@ -11,7 +11,8 @@ import pytest
 
 from data.errors import UserError
 from data.run import checkpoints, fields, flags, kinds
-from data.run.fields import Amount, Count, Share, fixed, inherited, option, per_start, shape, source
+from data.run.fields import fixed, inherited, option, per_start, shape, source
+from data.run.kinds import Amount, Count, Share
 
 
 class Colour(enum.Enum):
