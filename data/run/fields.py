@@ -2,9 +2,9 @@
 
     depth: Count = shape(6, only="openflamingo")  # * layers of the resampler
 
-The annotation gives the type and range (kinds.py). The comment is the help, and a star before it puts the flag into the short
---help. The default may be wrapped in one of the markers below; a plain default may change between starts of a run.
-Every marker takes:
+The annotation gives the type and range; kinds.py lists them. The comment is the help, and a star before it puts the
+flag into the short --help. The default may be wrapped in one of the markers below; a plain default may change between
+starts of a run. Every marker takes:
 
 - `only`: the architectures or tasks to which the flag applies, between spaces
 - `least`, `below`: bounds that the type does not state
