@@ -26,7 +26,7 @@ from .batching.order import subset
 from .boxes import Box
 from .console import say
 from .errors import Rejected, UserError, exit_on_user_error
-from .formats import captions, files, frames, idx, images, layouts, text
+from .formats import captions, files, frames, idx, images, layouts, tables, text
 from .formats.annotations import as_text, of_splits
 from .formats.captions import Embedded, FolderReader, Pair
 from .formats.finder import Missing
@@ -279,9 +279,11 @@ def _embed_image(image_info: Any, folder: str, file_number: int, where: str) -> 
 
 
 def text_samples(urls: Sequence[str], column: str, skipped: Counter[str]) -> Iterator[Members]:
+    names = [column or "text"]
     for url in urls:
-        for where, (value,) in text.read_columns(url, [column or "text"]):
-            content = as_text(value, where)
+        for where, row in tables.read(url, names):
+            content = as_text(tables.pick(row, names, where), where)
+            tables.unused(row, where, names)
             if content.strip():
                 yield {"txt": content.encode()}
             else:

@@ -68,7 +68,7 @@ def one_line(value: Any, where: str) -> str:
 def name_unused(url: str, fields: Iterable[str]) -> None:
     names = sorted(set(fields))
     if names:
-        say(f"note: {url}: not used: {some(names, 12)}")
+        say(f"{url}: not used: {some(names, 12)}")
 
 
 def of_splits(rows: Sequence[tuple[str, T]], url: str, wanted: Sequence[str], usual: str = "") -> list[T]:

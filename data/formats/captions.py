@@ -15,12 +15,13 @@ from typing import IO, Any, NamedTuple, Tuple, Union
 
 from ..console import say
 from ..errors import UserError, some
-from . import files, images, text
+from . import files, images, tables, text
 from .annotations import ID, SPLITS, as_text, name_unused, of_splits
 from .finder import ImageFinder
 
 IMAGE_COLUMNS = ("file_name", "image", "image_path", "file_path", "file", "path", "image_name")
 TEXT_COLUMNS = ("caption", "text", "captions")
+SPLIT_COLUMNS = ("split",)
 CAPTION_FILES = [  # tables that a folder of images may hold; the first that is there is used
     f"{stem}.{suffix}{packing}"
     for packing in ("", ".gz", ".zip")
@@ -79,12 +80,12 @@ class FolderReader:
 
     def _folder_rows(self, folder: str, split: str = "") -> list[Row]:
         names = files.names_in(folder)
-        tables = _tables_among(names, folder) if self.finds_tables else []
+        found = _tables_among(names, folder) if self.finds_tables else []
         rows = []
-        for name in tables:
+        for name in found:
             named_split = SPLITS.get(name.lower().partition("-")[0], "")  # as in train-00000-of-00004.parquet
             rows += self._table_rows(folder, files.join(folder, name), named_split or split)
-        if tables:
+        if found:
             return rows
         captions = _sidecar_captions(folder, names)
         for name in names:
@@ -97,14 +98,18 @@ class FolderReader:
 
     def _table_rows(self, folder: str, table: str, split: str = "") -> list[Row]:
         finder = ImageFinder([folder], may_lack=True)
-        if TOKEN_LINE.match(text.start_of(table)):
+        if not tables.has_records(table) and TOKEN_LINE.match(text.start_of(table)):
             self._usual_split = "train"
             return _token_rows(table, finder)
         rows: list[Row] = []
-        for where, (value, captions) in text.read_columns(table, self.image_columns, self.text_columns):
-            image = self._image(value, finder, table, where)
+        for where, row in tables.read(table, self.image_columns, self.text_columns):
+            image = self._image(tables.pick(row, self.image_columns, where), finder, table, where)
+            has_text = not rows or tables.find(row, self.text_columns)  # JSON may leave an empty field out
+            captions = tables.pick(row, self.text_columns, where) if has_text else None
+            own_split = as_text(row.get(tables.find(row, SPLIT_COLUMNS) or "split"), where)
+            tables.unused(row, where, self.image_columns, self.text_columns, SPLIT_COLUMNS)
             for caption in (captions or [""]) if isinstance(captions, list) else [captions]:
-                rows.append((split, (image, as_text(caption, where))))
+                rows.append((own_split or split, (image, as_text(caption, where))))
         return rows
 
     def _image(self, value: Any, finder: ImageFinder, table: str, where: str) -> str | Embedded:
@@ -120,13 +125,13 @@ class FolderReader:
 def _tables_among(names: Sequence[str], folder: str) -> list[str]:
     """One table of captions, or else the parts of a parquet table in a folder without images."""
     name_of = {name.lower(): name for name in names}
-    tables = [name_of[name] for name in CAPTION_FILES if name in name_of]
-    tables += [name for name in names if name.lower().endswith(".token.txt") and ".lemma." not in name]
+    found = [name_of[name] for name in CAPTION_FILES if name in name_of]
+    found += [name for name in names if name.lower().endswith(".token.txt") and ".lemma." not in name]
     if "captions.txt" in name_of and "captions" not in map(files.stem, filter(images.is_image_name, name_of)):
-        tables.append(name_of["captions.txt"])
-    name_unused(folder, tables[1:])
-    if tables or any(map(images.is_image_name, names)):
-        return tables[:1]
+        found.append(name_of["captions.txt"])
+    name_unused(folder, found[1:])
+    if found or any(map(images.is_image_name, names)):
+        return found[:1]
     return [name for name in names if files.extension(name) == "parquet"]
 
 
@@ -169,5 +174,5 @@ def _sidecar_captions(folder: str, names: Sequence[str]) -> dict[str, str]:
         captions[name] = text.read_text(files.join(folder, sidecar)) if sidecar else ""
     spare = [name for name in sidecars.values() if name not in uses]
     if spare and captions:
-        say(f"note: {folder}: no image takes its caption from {some(spare, 3)}")
+        say(f"{folder}: no image takes its caption from {some(spare, 3)}")
     return captions

@@ -40,6 +40,7 @@ class ImageFinder:
                 raise UserError(f"{folder} is not a folder of images")
         self.folders = folders
         self.may_lack = may_lack
+        self._is_guessed = False  # whether the user named no folder
         self.by_name: dict[str, str] = {}  # the first image of each name
         self.by_id: dict[int, str] = {}
         self._named: dict[str, list[str]] = defaultdict(list)  # all images of each name, and of each stem
@@ -75,7 +76,9 @@ class ImageFinder:
         folder = os.path.dirname(url if "://" in url else os.path.abspath(url))
         if files.basename(folder).lower() == "annotations":
             folder = os.path.dirname(folder)
-        return cls([folder], may_lack)
+        finder = cls([folder], may_lack)
+        finder._is_guessed = True
+        return finder
 
     def find(self, key: int | str, source: str) -> str:
         """The URL for an image's id, name or path. `source` is the annotation file that asks for it."""
@@ -115,12 +118,14 @@ class ImageFinder:
             is_unlisted = "." in name.strip(".") and not images.is_image_name(name)
             return self._at_path(name) if is_unlisted else []
         urls = [url for url in urls if files.basename(url) == name] or urls
-        if len(self.folders) == 1 and files.join(self.folders[0], name) in urls:
-            return [files.join(self.folders[0], name)]
-        if len(urls) > 1 or self._names_repeat:  # then a name holds only within its own split
-            own = self._folders_named_by(source)
-            return [url for url in urls if not own or os.path.dirname(url) in own]
-        return urls
+        if len(urls) == 1 and not self._names_repeat:
+            return urls
+        own = self._folders_named_by(source)  # where names repeat, one holds only within its split
+        in_own = [url for url in urls if os.path.dirname(url) in own]
+        at_top = files.join(self.folders[0], name)
+        if len(self.folders) == 1 and at_top in urls:
+            return [at_top, *in_own] if self._is_guessed else [at_top]
+        return in_own if own else urls
 
     def _folders_named_by(self, source: str) -> list[str]:
         """captions_val2017.json names the folders val2017/ and validation/, unless it also names another split."""

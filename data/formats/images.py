@@ -119,7 +119,7 @@ def header(image: str | bytes) -> Header:
         tags = Image.Image.getexif(opened)  # a PNG's own method decodes it
         is_tiff = opened.format == "TIFF"  # whose size Pillow may have turned already
         stored_size = (tags[TIFF_WIDTH], tags[TIFF_HEIGHT]) if is_tiff else opened.size
-        orientation = tags.get(EXIF_ORIENTATION)
+        orientation = tags.get(EXIF_ORIENTATION, UPRIGHT)
         return Header(stored_size, orientation if orientation in range(1, 9) else UPRIGHT)
 
 

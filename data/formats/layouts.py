@@ -14,7 +14,7 @@ from ..console import say
 from ..errors import UserError, some
 from . import files, frames, images, pickles, text
 from .annotations import ID, as_text, by_id, id_text, of_splits, one_line, table
-from .finder import ImageFinder
+from .finder import ImageFinder, Missing
 
 
 class Item(NamedTuple):
@@ -44,6 +44,12 @@ def read_coco_captions(
         captions = list(filter(None, item.answers))
         if captions:
             items.append(Item(item.id, finder.find(item.image, url), captions))
+    lacking = [item for item in items if isinstance(item.image, Missing)]
+    if 2 * sum(len(item.answers) for item in lacking) > sum(len(item.answers) for item in items):
+        folder, name = os.path.split(lacking[0].image)
+        raise UserError(
+            f"{url}: most captions lack their image, such as {name}, which is not in {folder}; see --images"
+        )
     empty = sum(item.answers.count("") for _, item in found)
     if empty:
         say(f"warning: {url}: {empty} captions are empty, and left out")
@@ -85,10 +91,9 @@ def _karpathy_captions(document: Any, url: str) -> list[tuple[str, Item]]:
         raise UserError(f'{url}: expected COCO\'s "annotations", or Karpathy\'s "sentences" in each of its "images"')
     found = []
     for number, row in enumerate(table(document, url, "images", {"filename": str, "sentences": list})):
-        sentences = (
-            table(row, f"{url}, image {row['filename']}", "sentences", {"raw": object}) if row["sentences"] else []
-        )
-        captions = [one_line(sentence.get("raw"), url) for sentence in sentences]
+        if not all(isinstance(sentence, dict) and "raw" in sentence for sentence in row["sentences"]):
+            raise UserError(f'{url}: a sentence of {row["filename"]} has no "raw" text')
+        captions = [one_line(sentence["raw"], url) for sentence in row["sentences"]]
         path = "/".join(filter(None, [row.get("filepath"), row["filename"]]))
         found.append((str(row.get("split", "")), Item(row.get("cocoid", row.get("imgid", number)), path, captions)))
     return found

@@ -1,3 +1,4 @@
+import io
 import json
 import os
 import struct
@@ -37,6 +38,23 @@ def test_transparency_and_sixteen_bits():
 
     assert only_pixel(Image.new("LA", (1, 1), (0, 0))) == (255, 255, 255)
     assert only_pixel(Image.new("I;16", (1, 1), 257 * 100)) == (100, 100, 100)
+
+
+def ramp(kind, black, white):
+    file = io.BytesIO()
+    Image.fromarray(np.linspace(black, white, 52)[None].astype(kind)).save(file, "TIFF")
+    return np.asarray(images.decode(file.getvalue()))[0, :, 0].tolist()
+
+
+@pytest.mark.parametrize("kind, white", [("f4", 1), ("f4", 255), ("i4", 255), ("i4", 65535), ("i4", 2**31 - 1)])
+def test_thirty_two_bits_are_scaled(kind, white):
+    assert ramp(kind, 0, white) == list(range(0, 256, 5))
+
+
+@pytest.mark.parametrize("values", [("f4", -1, 1), ("f4", 0, 3), ("f4", 0, np.nan), ("i4", 0, 1e6), ("u2", 0, 255)])
+def test_values_of_no_usual_range_are_refused(values):
+    with pytest.raises(Rejected, match="no usual range"):
+        ramp(*values)
 
 
 @pytest.mark.parametrize("side", [9000, 90000])
