@@ -24,7 +24,7 @@ from .batching.order import subset
 from .errors import Rejected, UserError, exit_on_user_error
 from .formats import files, idx, images, layouts, text
 from .formats.lines import Lines
-from .formats.shards import MANIFEST, SUFFIXES, Members, expand_braces, write_shards
+from .formats.shards import MANIFEST, Members, expand_braces, holds_shards, write_shards
 
 T = TypeVar("T")
 
@@ -88,7 +88,7 @@ def write_all(read: Callable[[argparse.Namespace, Counter[str]], Iterator[Member
     """Write what `read` yields to the shards of args.out, all or nothing, and say what it skipped."""
     if args.per_shard < 1:
         raise UserError("--per_shard must be at least 1")
-    if any(name.endswith(SUFFIXES) for name in files.names_in(args.out)):
+    if holds_shards(args.out):
         raise UserError(f"{args.out} already holds shards; delete them or choose another folder")
     if args.images and not files.is_dir(args.images):
         raise UserError(f"{args.images} is not a folder")

@@ -14,6 +14,7 @@ import shutil
 import sys
 import time
 import uuid
+import zlib
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -77,6 +78,11 @@ def extension(name: str) -> str:
     """What follows the last dot, in lower case."""
     _, _, after = name.rpartition(".")
     return after.lower()
+
+
+def is_clutter(name: str) -> bool:
+    """Whether a file or folder is hidden, or one of those that systems add, some with thumbnails in them."""
+    return name.startswith(".") or name in ("__MACOSX", "@eaDir", "#recycle", "$RECYCLE.BIN", "__pycache__")
 
 
 class Location(NamedTuple):
@@ -202,6 +208,27 @@ def info(url: str) -> dict[str, Any]:
     return _reading(url, ask)
 
 
+def version(url: str) -> list[Any]:
+    """A file's size, and then whatever else changes when it is rewritten. It is empty if there is no such file."""
+    facts = info(url)
+    if not facts:
+        return []
+    dates = [facts.get(field) for field in ("mtime", "ETag", "LastModified", "created")]
+    dates += [facts[field] for field in ("etag", "generation", "last_modified", "Last-Modified") if field in facts]
+    if not any(dates) and facts["size"]:  # the server tells no more than the size
+        dates.append(zlib.crc32(read_bytes(url, 0, min(facts["size"], 1 << 16))))
+    return [facts["size"], *dates]
+
+
+def local_version(url: str) -> tuple[int, ...]:
+    """Like `version` for a local file, and many times quicker."""
+    try:
+        facts = os.stat(locate(url).path if url.startswith(("file://", "~")) else url)
+    except (OSError, ValueError):
+        return ()
+    return facts.st_size, facts.st_mtime_ns, facts.st_ctime_ns
+
+
 def exists(url: str) -> bool:
     return bool(info(url))
 
@@ -235,7 +262,7 @@ def glob(pattern: str) -> list[str]:
 
 
 def below(url: str) -> list[str]:
-    """All files in a remote folder, at any depth."""
+    """All files in a folder, at any depth."""
 
     def find(fs: AbstractFileSystem, path: str) -> list[str]:
         fs.invalidate_cache()

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import codecs
+import hashlib
 import json
-import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import IO, Any
 
 from ..errors import Rejected, UserError
-from . import files, images, text
-from .shards import MANIFEST, MAX_SAMPLE, RANGE, SUFFIXES, Shard, Shards, expand
+from . import files, images, plain, text
+from .shards import DIGEST_LENGTH, MANIFEST, MAX_SAMPLE, RANGE, SUFFIXES, Shard, Shards, Summary, expand
 
 
-def _scan(file: IO[bytes]) -> Iterator[tuple[int, int]]:
-    """The byte range of each line that is not blank. Lines are read in pieces, so a huge one is never held whole."""
+def _scan(file: IO[bytes], see: Callable[[bytes], None]) -> Iterator[tuple[int, int]]:
+    """The byte range of each line that is not blank. `see` gets the lines, a huge one in pieces, without their ends."""
     has_mark = file.read(len(codecs.BOM_UTF8)) == codecs.BOM_UTF8
     if not has_mark:
         file.seek(0)
@@ -22,6 +22,7 @@ def _scan(file: IO[bytes]) -> Iterator[tuple[int, int]]:
     is_blank = True
     while piece := file.readline(1 << 20):
         end += len(piece)
+        see(piece.rstrip(b"\r\n"))
         is_blank = is_blank and piece.isspace()
         if piece.endswith(b"\n"):
             if not is_blank:
@@ -33,18 +34,20 @@ def _scan(file: IO[bytes]) -> Iterator[tuple[int, int]]:
 
 
 class LineFile(Shard):
-    """A shard whose samples are lines. A JSON list, or a file that is not UTF-8, is first rewritten in the cache."""
+    """A shard whose samples are lines. A JSON list, and what is packed or not UTF-8, is rewritten in the cache."""
 
-    def build_index(self) -> None:
-        if os.path.exists(self.index_path):
-            return
-        is_utf8 = text.encoding_of(files.read_bytes(self.url, 0, 4)) == "utf-8-sig"
-        if not is_utf8 or text.start_of(self.url).startswith("["):
+    def write_index(self) -> Summary:
+        head = files.read_bytes(self.url, 0, 8)
+        is_plain = not plain.packing_of(head) and plain.encoding_of(head[:4]) == "utf-8-sig"
+        if not is_plain or plain.start_of(self.url).startswith("["):
             with files.create(self.copy_path) as copy:
                 for _, record in text.read_records(self.url):
                     copy.write(json.dumps(record).encode() + b"\n")
+        digest = hashlib.sha256()
         with files.open_binary(self.source()) as file, files.create(self.index_path) as index:
-            index.writelines(RANGE.pack(start, end) for start, end in _scan(file))
+            index.writelines(RANGE.pack(start, end) for start, end in _scan(file, digest.update))
+            count = index.tell() // RANGE.size
+        return Summary(count, digest.hexdigest()[:DIGEST_LENGTH])
 
 
 def is_data(name: str) -> bool:

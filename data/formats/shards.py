@@ -1,14 +1,14 @@
 """Tar shards as img2dataset and webdataset write them, read at random through a cached index.
 
-A sample is a run of members that share a name up to the first dot of the base name. A shard's index holds two
-little-endian int64 per sample, the start and end of its bytes; that range opens as a tar file by itself.
+A shard's index holds two little-endian int64 per sample, the start and end of its bytes. For a sample in n > 1 pieces
+they are a row's number and -n, and the pieces' ranges stand from that row on, after those of all samples. A summary
+beside the index holds a digest of the shard's content.
 """
 
 from __future__ import annotations
 
 import gzip
 import hashlib
-import io
 import itertools
 import json
 import os
@@ -17,163 +17,58 @@ import re
 import struct
 import sys
 import tarfile
+import time
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from typing import IO, Dict, NamedTuple, cast
+from typing import IO, NamedTuple
 
+from ..console import say
 from ..errors import Rejected, UserError
-from . import files, text
+from . import files, tars, text
+from .fingerprints import Fingerprint, short_hash
+from .patterns import SUFFIXES, expand, expand_braces, list_shards  # noqa: F401 (callers find them all here)
+from .tars import BROKEN, MAX_SAMPLE, Members, Pieces
 
-Members = Dict[str, bytes]  # one sample: each member's content, by its extension
-
-MAX_SAMPLE = 64 << 20  # bytes; a larger sample is refused without being read
-SUFFIXES = (".tar", ".tar.gz", ".tgz")
-MANIFEST = "manifest.jsonl"  # a file whose name ends like this lists shards, with their sizes and counts
-RANGE = struct.Struct("<qq")  # one entry of an index
-BROKEN = -1  # in place of a range's end: the shard is cut short or damaged from here on
+MANIFEST = "manifest.jsonl"  # a file whose name ends like this lists shards, with their sizes, counts and digests
+UNFINISHED = "UNFINISHED"  # a file that lies beside shards until the last of them is written
+UNFINISHED_TEXT = b"The conversion that writes these shards has not ended. If it was stopped, run it again.\n"
+RANGE = struct.Struct("<qq")  # one row of an index
 GZIP_MAGIC = b"\x1f\x8b"
-
-# ---------------------------------------------------------------------------------------------------------------------
-# Patterns
-
-_BRACES = re.compile(
-    r"""\{ (?P<low>\d+) \.\. (?P<high>\d+) \}    # {00..02}
-    | \{ (?P<choices>[^{}]*,[^{}]*) \}           # {a,b}
-    """,
-    re.VERBOSE,
-)
-
-
-def expand_braces(pattern: str) -> list[str]:
-    """Expand `a-{00..02}.tar` and `{a,b}.tar` as a shell would."""
-    braces = _BRACES.search(pattern)
-    if not braces:
-        return [pattern]
-    before = pattern[: braces.start()]
-    after = pattern[braces.end() :]
-    parts = braces["choices"].split(",") if braces["choices"] else _numbers(braces["low"], braces["high"])
-    urls = []
-    for part in parts:
-        urls += expand_braces(before + part + after)
-    return urls
-
-
-def _numbers(low: str, high: str) -> list[str]:
-    """From low to high. If either has a leading zero, all are padded to the same width."""
-    if not 0 <= int(high) - int(low) < 10**7:
-        raise UserError(f"{{{low}..{high}}} is not a usable range; write it as {{0000..0099}}")
-    is_padded = any(len(bound) > 1 and bound.startswith("0") for bound in (low, high))
-    width = max(len(low), len(high)) if is_padded else 0
-    return [str(number).zfill(width) for number in range(int(low), int(high) + 1)]
-
-
-def expand(pattern: str, is_wanted: Callable[[str], bool]) -> list[str]:
-    """The files named by a brace pattern, glob, folder or URL; several are joined with `::`.
-
-    `is_wanted` chooses among the files of a folder or a glob.
-    """
-    if pattern.startswith("pipe:"):
-        raise UserError("pipe: commands are not run; give the URL itself, such as s3://bucket/{000..099}.tar")
-    urls = []
-    for part in pattern.split("::"):
-        for url in expand_braces(part):
-            urls += _files_at(url, is_wanted)
-    return urls
-
-
-def _files_at(url: str, is_wanted: Callable[[str], bool]) -> list[str]:
-    if not url.endswith(SUFFIXES) and files.is_dir(url):
-        found = [files.join(url, name) for name in files.names_in(url) if is_wanted(name)]
-    elif re.search(r"[*?[]", url) and not files.exists(url):
-        found = [match for match in files.glob(url) if is_wanted(match)]
-    else:
-        found = [url]
-    if not found:
-        wants_only_shards = not is_wanted("x.jsonl")
-        kind = ".tar" if wants_only_shards else "data"
-        raise UserError(f"no {kind} files in {url}; `python -m data.convert --help` shows how to make them")
-    return found
-
-
-def list_shards(pattern: str) -> list[str]:
-    return expand(pattern, lambda name: name.endswith(SUFFIXES))
-
+MAX_GROWTH = 250  # bytes that one byte of gzip may become; a tar of one-word captions reaches about 100
+FREE_GROWTH = 128 << 20  # bytes that any gzipped file may become on top of that
+RECHECK_SECONDS = 600  # between two looks at a remote shard that is being read
+DIGEST_LENGTH = 16  # hexadecimal digits
 
 # ---------------------------------------------------------------------------------------------------------------------
 # One shard
 
 
-def _split_name(member: tarfile.TarInfo) -> tuple[str, str]:
-    """The key and the extension. Both are empty for what is no part of a sample: folders, links and hidden files."""
-    folder, _, name = member.name.rpartition("/")
-    stem, _, extension = name.partition(".")
-    if not (member.isfile() and stem and extension):
-        return "", ""
-    key = f"{folder}/{stem}".lstrip("/")
-    return key, extension.lower()
+class Summary(NamedTuple):
+    """What indexing has found out."""
 
-
-class _BoundedReader(io.BufferedReader):
-    """Refuses huge reads, because tarfile reads an extended header whole, however long it claims to be."""
-
-    def read(self, size: int | None = -1) -> bytes:
-        if size is not None and size > MAX_SAMPLE:
-            raise tarfile.ReadError("oversized header")
-        return super().read(size)
-
-
-def _scan(file: IO[bytes]) -> list[tuple[int, int]]:
-    """The byte range of each sample. Only headers are read."""
-    starts: list[int] = []
-    ends: list[int] = []
-    sample_key = ""
-    sample_extensions: set[str] = set()
-    is_whole = False
-    with suppress(tarfile.TarError, ValueError):
-        reader = _BoundedReader(cast(io.RawIOBase, file))
-        tar = tarfile.open(fileobj=reader, mode="r:")  # noqa: SIM115 (the caller closes the file)
-        for member in tar:
-            key, extension = _split_name(member)
-            if not key:
-                continue
-            padding = -member.size % tarfile.BLOCKSIZE
-            end = member.offset_data + member.size + padding
-            if key == sample_key and extension not in sample_extensions:
-                sample_extensions.add(extension)
-                ends[-1] = end
-            else:
-                sample_key = key
-                sample_extensions = {extension}
-                starts.append(member.offset)
-                ends.append(end)
-        # tarfile also stops, silently, at a bad header. A whole file ends with a block of zeros.
-        reader.seek(tar.offset)
-        is_whole = reader.read(tarfile.BLOCKSIZE) == bytes(tarfile.BLOCKSIZE)
-
-    if not is_whole:
-        if not starts:
-            return [(0, BROKEN)]
-        ends[-1] = BROKEN  # the last sample may lack members
-    return list(zip(starts, ends))
+    samples: int
+    digest: str
+    dotted: bool = False  # whether some keys have dots
 
 
 class Shard(NamedTuple):
     url: str
     size: int
     cached: str  # the path of its files in the cache, less their suffix; empty if only a manifest has named the shard
+    digest: str = ""  # from its Summary or from a manifest, which need not state one
+    dotted: bool = False
 
     @classmethod
     def find(cls, url: str, folder: str = "index-1") -> Shard:
         """The name in the cache depends on the file's size and date, so a rewritten shard is indexed again."""
-        info = files.info(url)
-        if not info:
+        version = files.version(url)
+        if not version:
             raise UserError(f"{url} does not exist")
         path = files.locate(url).path if files.is_local(url) else url
-        version = [info.get(field) for field in ("size", "mtime", "ETag", "LastModified", "created")]
         name = hashlib.sha256(repr([path, version]).encode()).hexdigest()[:32]
-        return cls(url, info["size"], f"{files.cache_dir()}/{folder}/{name[:2]}/{name}")
+        return cls(url, version[0], f"{files.cache_dir()}/{folder}/{name[:2]}/{name}")
 
     @property
     def index_path(self) -> str:
@@ -184,20 +79,42 @@ class Shard(NamedTuple):
         """Where the cache keeps a plain copy of a shard that cannot be read at random, such as a gzipped one."""
         return self.cached + ".tar"
 
-    def build_index(self) -> None:
-        if os.path.exists(self.index_path):  # another rank was faster
-            return
+    @property
+    def summary_path(self) -> str:
+        return self.cached + ".json"
+
+    def cached_sizes(self) -> list[int]:
+        """Of the index and the copy; -1 for one that is not there."""
+        return [os.path.getsize(path) if os.path.exists(path) else -1 for path in (self.index_path, self.copy_path)]
+
+    def stored_summary(self) -> Summary | None:
+        """None unless the cache still has all that indexing has put there."""
+        with suppress(OSError, ValueError), open(self.summary_path, "rb") as file:
+            summary, sizes = json.load(file)
+            if sizes == self.cached_sizes():
+                return Summary(*summary)
+        return None
+
+    def build_index(self) -> Summary:
+        summary = self.stored_summary()  # another rank may have been faster
+        if summary is None:
+            summary = self.write_index()
+            files.write_bytes(self.summary_path, json.dumps([summary, self.cached_sizes()]).encode())
+        return summary
+
+    def write_index(self) -> Summary:
         with files.open_binary(self.url) as file:
             if file.read(len(GZIP_MAGIC)) == GZIP_MAGIC:
                 file.seek(0)
-                _unpack(file, self.copy_path)
+                with files.create(self.copy_path) as copy:
+                    _unpack(file, copy, self.url)
         with files.open_binary(self.source()) as file:
-            ranges = _scan(file)
-        entries = [RANGE.pack(start, end) for start, end in ranges]
-        files.write_bytes(self.index_path, b"".join(entries))
+            index, summary = _scan(file)
+        files.write_bytes(self.index_path, index)
+        return summary
 
     def samples(self) -> int:
-        return os.path.getsize(self.index_path) // RANGE.size
+        return self.build_index().samples
 
     def source(self) -> str:
         """The file that the index's ranges lie in."""
@@ -208,13 +125,44 @@ class Shard(NamedTuple):
             file.seek(index * RANGE.size)
             return RANGE.unpack(file.read(RANGE.size))
 
+    def pieces(self, index: int) -> Pieces:
+        start, end = self.byte_range(index)
+        if end >= BROKEN:
+            return [(start, end)]
+        return [self.byte_range(start + piece) for piece in range(-end)]
 
-def _unpack(gzipped: IO[bytes], path: str) -> None:
-    """Of a damaged file, the part before the damage is kept."""
+    def stamp(self) -> int:
+        """Changes with the shard and with its files in the cache. It is cheap enough to take for every sample."""
+        own = files.local_version(self.url) if files.is_local(self.url) else time.monotonic() // RECHECK_SECONDS
+        return hash((own, files.local_version(self.index_path), files.local_version(self.copy_path)))
+
+
+def _scan(file: IO[bytes]) -> tuple[bytes, Summary]:
+    """A tar file's index."""
+    contents = tars.scan(file)
+    rows = []
+    further_rows: Pieces = []
+    for pieces in contents.samples:
+        if len(pieces) == 1:
+            rows += pieces
+        else:
+            rows.append((len(contents.samples) + len(further_rows), -len(pieces)))
+            further_rows += pieces
+    index = b"".join(RANGE.pack(*row) for row in rows + further_rows)
+    return index, Summary(len(rows), contents.digest[:DIGEST_LENGTH], contents.dotted)
+
+
+def _unpack(gzipped: IO[bytes], copy: IO[bytes], url: str) -> None:
+    """Of a file that breaks off, the start is kept."""
     unpacked = gzip.GzipFile(fileobj=gzipped, mode="rb")
-    with files.create(path) as copy, suppress(EOFError, zlib.error, gzip.BadGzipFile):
+    try:
         while chunk := unpacked.read1(1 << 20):
             copy.write(chunk)
+            if copy.tell() > FREE_GROWTH + MAX_GROWTH * gzipped.tell():
+                raise UserError(f"{url} unpacks to over {MAX_GROWTH} times its size; if that is right, unpack it first")
+    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        if "CRC" in str(error):  # then there is no telling which part is sound
+            raise UserError(f"{url} is damaged: it fails gzip's checksum. Fetch it again, or leave it out") from None
 
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -226,13 +174,16 @@ class Shards:
 
     shards: list[Shard]
     counts: list[int]  # samples in each shard
+    _stamps: dict[int, int]  # of the shards that this process has read, as they were when it checked them
+    _manifest = ""  # its URL, if the shards come from one
+    _lacks_digests = False  # as a manifest may
 
     def __init__(self, pattern: str, progress: bool = True) -> None:
         if pattern.endswith(MANIFEST):
             self._read_manifest(pattern)
             return
         self.index(list_shards(pattern), progress)
-        if not any(_has_a_whole_sample(shard) for shard in self.shards):
+        if not any(count and shard.byte_range(0)[1] != BROKEN for shard, count in zip(self.shards, self.counts)):
             raise UserError(f"no samples in {pattern}; expected tar files with members such as 0001.jpg and 0001.txt")
 
     def find(self, url: str) -> Shard:
@@ -242,18 +193,24 @@ class Shards:
         """Look at every shard, and index those that the cache does not know. Remote ones are done 16 at a time."""
         with ThreadPoolExecutor(16) as pool:
             map_over = map if files.is_local(urls[0]) else pool.map
-            self.shards = list(map_over(self.find, urls))
-            new = [shard for shard in self.shards if not os.path.exists(shard.index_path)]
+            list(map_over(require_finished, {_folder_of(url) for url in urls}))
+            found = list(map_over(self.find, urls))
+            stored = [shard.stored_summary() for shard in found]
+            new = [shard for shard, summary in zip(found, stored) if summary is None]
             random.Random().shuffle(new)  # ranks that share a cache then share the work
-            work = map_over(lambda shard: shard.build_index(), new)
-            _wait_for_indexing(work, len(new), progress)
-        self.counts = [shard.samples() for shard in self.shards]
+            _wait_for_indexing(map_over(lambda shard: shard.build_index(), new), len(new), progress)
+        summaries = [summary or shard.build_index() for shard, summary in zip(found, stored)]
+        self.shards = [_summarised(shard, summary) for shard, summary in zip(found, summaries)]
+        self.counts = [summary.samples for summary in summaries]
+        self._stamps = {}
 
     def _read_manifest(self, url: str) -> None:
         """Touches no shard. Each is looked at, and indexed, when it is first read."""
-        folder, _, _ = url.rpartition("/")
         self.shards = []
         self.counts = []
+        self._stamps = {}
+        self._manifest = url
+        folder = _folder_of(url)
         for where, row in text.read_records(url):
             name = row.get("url")
             size = row.get("size")
@@ -261,11 +218,14 @@ class Shards:
             if not (isinstance(name, str) and isinstance(size, int) and isinstance(count, int) and count >= 0):
                 raise UserError(f'{where}: expected "url", "size" and "count"')
             is_absolute = name.startswith("/") or "://" in name
-            shard_url = name if is_absolute else f"{folder or '.'}/{name}"
-            self.shards.append(Shard(shard_url, size, cached=""))
+            shard_url = name if is_absolute else f"{folder}/{name}"
+            self.shards.append(Shard(shard_url, size, cached="", digest=str(row.get("digest") or "")))
             self.counts.append(count)
         if not any(self.counts):
             raise UserError(f"no samples in {url}")
+        self._lacks_digests = not all(shard.digest for shard in self.shards)
+        if self._lacks_digests:
+            say(f"note: {url} has no digests, so a change that keeps a shard's size goes unnoticed; write it again")
 
     def write_manifest(self, url: str) -> None:
         """Shards in or below the manifest's folder get relative names, so that the folder may move."""
@@ -276,26 +236,34 @@ class Shards:
                 name = _absolute(shard.url)
                 if name.startswith(prefix):
                     name = name[len(prefix) :]
-                row = {"url": name, "size": shard.size, "count": count}
+                row = {"url": name, "size": shard.size, "count": count, "digest": shard.digest}
                 file.write(json.dumps(row).encode() + b"\n")
 
     def shard(self, number: int) -> Shard:
-        """An indexed shard. One that a manifest named is checked and indexed now."""
-        stated = self.shards[number]
-        if stated.cached:
-            return stated
-        found = self.find(stated.url)
-        found.build_index()
-        if found.size != stated.size or found.samples() != self.counts[number]:
-            raise UserError(f"{stated.url} is not what the manifest says; write the manifest again")
-        self.shards[number] = found
-        return found
+        """An indexed shard with the content that it had at the start, or that the manifest states."""
+        known = self.shards[number]
+        if number in self._stamps and self._stamps[number] == known.stamp():
+            return known
+        found = self.find(known.url)
+        summary = found.build_index()
+        has_same_content = summary.digest == known.digest if known.digest else found.size == known.size
+        if not has_same_content or summary.samples != self.counts[number]:
+            if self._manifest:
+                raise UserError(f"{known.url} is not what the manifest says; write the manifest again")
+            raise _changed(known.url)
+        self.shards[number] = _summarised(found, summary)
+        self._stamps[number] = found.stamp()
+        return self.shards[number]
 
     def fingerprint(self) -> str:
-        """Equal for the same shards in another folder, so that data may move between two starts of a run."""
+        """Follows the shards' content and order, but not their names, so that data may move between two starts."""
+        amount = f"{sum(self.counts)} samples in {len(self.shards)} shards"
         listing = [(files.basename(shard.url), shard.size, count) for shard, count in zip(self.shards, self.counts)]
-        digest = hashlib.sha256(repr(listing).encode()).hexdigest()[:12]
-        return f"{sum(self.counts)} samples in {len(listing)} shards ({digest})"
+        former = f"{amount} ({short_hash(repr(listing).encode())})"
+        if self._lacks_digests:
+            return Fingerprint(former, former)
+        digests = " ".join(shard.digest for shard in self.shards)
+        return Fingerprint(f"{amount} (content {short_hash(digests.encode())})", former)
 
     def ranges(self, places: Iterable[tuple[int, int]]) -> list[files.Range]:
         """The remote reads that some samples will need. A place is a shard's number and a sample's index in it."""
@@ -304,35 +272,46 @@ class Shards:
         ranges: list[files.Range] = []
         for number, index in places:
             shard = self.shard(number)
-            start, end = shard.byte_range(index)
-            if 0 < end - start <= MAX_SAMPLE:
-                ranges.append((shard.source(), start, end))
+            pieces = shard.pieces(index)
+            if 0 < _size(pieces) <= MAX_SAMPLE:
+                ranges += [(shard.source(), start, end) for start, end in pieces]
         return ranges
 
     def read(self, shard_number: int, index: int) -> tuple[str, Members]:
         """A sample's name for messages, and its members by lower-case extension."""
         shard = self.shard(shard_number)
-        start, end = shard.byte_range(index)
+        pieces = shard.pieces(index)
+        start, end = pieces[0]
         if end == BROKEN:
             raise Rejected("truncated_shard", f"{shard.url} is cut short or damaged after byte {start}")
-        if end - start > MAX_SAMPLE:
+        if _size(pieces) > MAX_SAMPLE:
             raise Rejected("too_large", f"{shard.url}, sample {index} has over {MAX_SAMPLE >> 20} MiB")
-        content = files.read_bytes(shard.source(), start, end)
+        content = b"".join(files.read_bytes(shard.source(), start, end) for start, end in pieces)
         try:
-            key, members = _read_sample(content, shard.url)
+            key, members = tars.read_sample(content, shard.url, shard.dotted)
         except tarfile.TarError:
-            raise UserError(f"{shard.url} changed after it was indexed; start the run again") from None
+            raise _changed(shard.url) from None
         return f"{shard.url}, key {key}", members
 
 
-def _has_a_whole_sample(shard: Shard) -> bool:
-    if not shard.samples():
-        return False
-    _, end = shard.byte_range(0)
-    return end != BROKEN
+def _summarised(shard: Shard, summary: Summary) -> Shard:
+    return type(shard)(shard.url, shard.size, shard.cached, summary.digest, summary.dotted)
 
 
-def _wait_for_indexing(work: Iterator[None], total: int, progress: bool) -> None:
+def _changed(url: str) -> UserError:
+    return UserError(f"{url} changed after it was indexed; restore it and start the run again")
+
+
+def _size(pieces: Pieces) -> int:
+    return sum(end - start for start, end in pieces)
+
+
+def _folder_of(url: str) -> str:
+    folder, slash, _ = url.rpartition("/")
+    return folder if slash else "."
+
+
+def _wait_for_indexing(work: Iterator[Summary], total: int, progress: bool) -> None:
     """Indexing can take hours, so unlike console.track this also reports to a log file."""
     from tqdm import tqdm
 
@@ -345,43 +324,68 @@ def _absolute(url: str) -> str:
     return os.path.abspath(url) if files.is_local(url) else url
 
 
-def _read_sample(content: bytes, url: str) -> tuple[str, Members]:
-    """The key and the members, from one sample's range of a tar file."""
-    sample_key = ""
-    members = {}
-    with tarfile.open(fileobj=io.BytesIO(content), mode="r:") as tar:
-        for member in tar:
-            if member.size > MAX_SAMPLE:  # a sparse member is larger than its bytes
-                raise Rejected("too_large", f"{url}, {member.name} has over {MAX_SAMPLE >> 20} MiB")
-            key, extension = _split_name(member)
-            if key:
-                file = tar.extractfile(member)
-                assert file is not None  # only regular files have a key
-                members[extension] = file.read()
-                sample_key = key
-    return sample_key, members
-
-
 # ---------------------------------------------------------------------------------------------------------------------
 # Writing
 
+_WRITTEN = re.compile(r"\d{5,}\.tar|\.+[0-9a-f]{32}\.part")  # the names of write_shards' files, and of their drafts
+
+
+def is_unfinished(folder: str) -> bool:
+    """Whether `write_shards` is at work in a folder, or was killed there."""
+    mark = files.join(folder, UNFINISHED)
+    with files.impatient(), suppress(UserError):  # a bucket that may not be listed forbids asking for what it lacks
+        return files.exists(mark) and files.read_bytes(mark) == UNFINISHED_TEXT
+    return False
+
+
+def require_finished(folder: str) -> None:
+    if is_unfinished(folder):
+        raise UserError(f"{folder} holds only the start of a conversion; wait for its end, or run it again")
+
+
+def holds_shards(folder: str) -> bool:
+    """Whether a folder has shards that are worth keeping. What a killed conversion has left is not."""
+    return any(name.endswith(SUFFIXES) for name in files.names_in(folder)) and not is_unfinished(folder)
+
 
 def write_shards(samples: Iterable[Members], folder: str, per_shard: int) -> int:
-    """Write samples to folder/00000.tar, folder/00001.tar and so on. Returns the number of samples."""
+    """Write samples to folder/00000.tar, folder/00001.tar and so on. Returns the number of samples.
+
+    The folder is marked meanwhile, which needs no renaming and so works on object stores. Readers refuse a marked one.
+    """
     remaining = iter(samples)
+    first = next(remaining, None)
+    if first is None:
+        return 0
+    if is_unfinished(folder):
+        _remove_written(folder)
+    was_empty = not holds_shards(folder)
+    mark = files.join(folder, UNFINISHED)
+    files.write_bytes(mark, UNFINISHED_TEXT)
+    try:
+        count = _write_numbered(itertools.chain([first], remaining), folder, per_shard)
+    except BaseException:
+        if was_empty:
+            _remove_written(folder)
+            files.remove(mark)
+        raise
+    files.remove(mark)
+    return count
+
+
+def _write_numbered(remaining: Iterator[Members], folder: str, per_shard: int) -> int:
     count = 0
     for first in remaining:  # a shard is opened only once it has a sample
         others = itertools.islice(remaining, per_shard - 1)
         url = files.join(folder, f"{count // per_shard:05d}.tar")
         with files.create(url) as file, tarfile.open(fileobj=file, mode="w") as tar:
             for sample in itertools.chain([first], others):
-                _add_sample(tar, f"{count:09d}", sample)
+                tars.add_sample(tar, f"{count:09d}", sample)
                 count += 1
     return count
 
 
-def _add_sample(tar: tarfile.TarFile, key: str, sample: Members) -> None:
-    for extension, content in sample.items():
-        member = tarfile.TarInfo(f"{key}.{extension}")
-        member.size = len(content)
-        tar.addfile(member, io.BytesIO(content))
+def _remove_written(folder: str) -> None:
+    for name in {files.basename(url) for url in files.below(folder)}:  # names_in would leave out the drafts
+        if _WRITTEN.fullmatch(name):
+            files.remove(files.join(folder, name))
