@@ -2,15 +2,18 @@
 
 Most take hypotheses and, for each hypothesis, a group of references. Split into words, a hypothesis is called a guess
 here, and a reference a truth. BLEU, NIST, ROUGE-L and CIDEr-D are defined as in the E2E challenge's scorer
-(tuetschek/e2e-metrics), which follows mteval-v13a and COCO's caption scorer.
+(tuetschek/e2e-metrics), which follows mteval-v13a and COCO's caption scorer. Where those give a right answer 0,
+as in scripts without spaces and in sets that are tiny or have only short texts, it gets its score here.
 """
 
 from __future__ import annotations
 
+import heapq
 import itertools
 import math
 import os
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from statistics import fmean
@@ -23,6 +26,10 @@ Gram = Tuple[str, ...]  # an n-gram: n words in a row
 # ---------------------------------------------------------------------------------------------------------------------
 # Words
 
+UNSPACED = (  # for a character class: the scripts that put no spaces between words, with their punctuation
+    "\u0e00-\u109f\u1780-\u17ff"  # Thai, Lao, Tibetan, Burmese and Khmer
+    "\u3001-\u312f\u31f0-\u9fff\uf900-\ufaff\uff01-\uff9f\U00020000-\U0003ffff"  # Chinese and Japanese
+)
 PTB_TOKEN = re.compile(
     r"""\w+(?=n't\b) | n't\b | '(?:s|re|ve|ll|d|m)\b     # clitics
     | (?:[a-z]\.){2,} | (?:st|ave|blvd|mt|mr|mrs|dr)\.   # abbreviations keep their stop
@@ -44,24 +51,39 @@ _MTEVAL_PUNCTUATION = re.compile(
 )
 
 
+def spaced(sentence: str) -> str:
+    """Each character of a script without spaces becomes a word. An accent is joined to its letter, where it can be."""
+    return re.sub(f"[{UNSPACED}]", r" \g<0> ", unicodedata.normalize("NFC", sentence))
+
+
+def _is_foreign_punctuation(token: str) -> bool:
+    return len(token) == 1 and not token.isascii() and unicodedata.category(token).startswith("P")
+
+
 def ptb_tokens(sentence: str) -> list[str]:
     """A close stand-in for the Stanford tokenizer as COCO's scorer runs it: lower case, punctuation dropped."""
-    sentence = sentence.lower()
+    sentence = spaced(sentence.lower())
     sentence = sentence.replace("\N{POUND SIGN}", "#")
     sentence = sentence.replace("\N{RIGHT SINGLE QUOTATION MARK}", "'")
-    return [token for token in PTB_TOKEN.findall(sentence) if token not in PTB_DROPPED]
+    tokens = PTB_TOKEN.findall(sentence)
+    return [token for token in tokens if token not in PTB_DROPPED and not _is_foreign_punctuation(token)]
 
 
 def mteval_tokens(sentence: str) -> list[str]:
     """The tokenizer of mteval-v13a, which makes most punctuation marks words of their own."""
     for entity, mark in _MTEVAL_ENTITIES.items():
         sentence = sentence.replace(entity, mark)
-    return _MTEVAL_PUNCTUATION.sub(r" \g<0> ", sentence).split()
+    return _MTEVAL_PUNCTUATION.sub(r" \g<0> ", spaced(sentence)).split()
 
 
 def ngrams(tokens: Sequence[str], n: int) -> Counter[Gram]:
     starts = range(len(tokens) - n + 1)
     return Counter(tuple(tokens[start : start + n]) for start in starts)
+
+
+def _orders(highest: int, longest_text: int) -> range:
+    """The lengths of the n-grams to compare. One that no text of the whole set reaches could only ever miss."""
+    return range(1, max(1, min(highest, longest_text)) + 1)
 
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -108,16 +130,17 @@ def _segments(hypotheses: Sequence[str], references: Sequence[Sequence[str]], lo
 def bleu(hypotheses: Sequence[str], references: Sequence[Sequence[str]], style: str = "e2e", order: int = 4) -> float:
     """Corpus BLEU from 0 to 1, unsmoothed. The style "e2e" ignores case; "moses" is multi-bleu-detok, and keeps it."""
     segments = _segments(hypotheses, references, lower=style == "e2e")
+    longest = max((max(len(segment.guess), segment.closest_length()) for segment in segments), default=0)
     log_precisions = []
-    for n in range(1, order + 1):
+    for n in _orders(order, longest):
         hits = 0
         tries = 0
         for segment in segments:
             hits += sum(segment.hits(n).values())
             tries += segment.tries(n) if style == "e2e" else max(0, segment.tries(n))
-        if hits == 0 or tries <= 0:
+        if hits == 0:
             return 0.0
-        log_precisions.append(math.log(hits / tries))
+        log_precisions.append(math.log(hits / max(hits, tries)))
 
     guess_length = sum(len(segment.guess) for segment in segments)
     truth_length = sum(segment.closest_length() for segment in segments)
@@ -139,11 +162,13 @@ def nist(hypotheses: Sequence[str], references: Sequence[Sequence[str]]) -> floa
     score = 0.0
     for n in orders:
         bits = []
+        hits = 0
         for segment in segments:
             for gram, count in segment.hits(n).items():
+                hits += count
                 bits.append(count * math.log2(occurrences[gram[:-1]] / occurrences[gram]))
         tries = sum(segment.tries(n) for segment in segments)
-        score += sum(bits) / max(1, tries)
+        score += sum(bits) / max(1, hits, tries)
     if not score:
         return 0.0
 
@@ -156,6 +181,9 @@ def nist(hypotheses: Sequence[str], references: Sequence[Sequence[str]]) -> floa
 
 # ---------------------------------------------------------------------------------------------------------------------
 # ROUGE-L and TER
+
+_EXACT_SEARCH = 2_000_000  # words that TER's exact search may compare for one pair of texts: a second or two
+_QUICK_TRIES = 2000  # moves that are tried after that
 
 
 def rouge_l(hypotheses: Sequence[str], references: Sequence[Sequence[str]]) -> float:
@@ -197,21 +225,26 @@ def ter(hypotheses: Sequence[str], references: Sequence[Sequence[str]]) -> float
     """Translation edit rate, as WebNLG's scorer has it through pyter: the mean of each hypothesis's lowest rate."""
     lowest = []
     for hypothesis, group in zip(hypotheses, references):
-        truths = [reference.split() for reference in set(group)]
-        rates = [_edit_rate(hypothesis.split(), truth) for truth in truths if truth]
+        truths = [spaced(reference).split() for reference in set(group)]
+        rates = [_edit_rate(spaced(hypothesis).split(), truth) for truth in truths if truth]
         lowest.append(min(rates, default=1.0))
     return fmean(lowest)
 
 
 def _edit_rate(guess: list[str], truth: list[str]) -> float:
-    """Edits for each word of the truth. The phrase whose move saves the most edits is moved first, at a cost of 1."""
+    """Edits for each word of the truth. The phrase whose move saves the most edits is moved first, at a cost of 1.
+
+    That search grows with the fourth power of the length, so beyond some 150 words a quicker one finishes it.
+    """
     places: dict[str, int] = {}
     for place, word in enumerate(truth):
         places[word] = places.get(word, 0) | (1 << place)
 
     moves = 0
     distance = _edit_distance(guess, places, len(truth))
-    while True:
+    in_truth = Counter(truth)
+    words_compared_for_a_move = len(guess) * sum(in_truth[word] for word in guess)
+    while (moves + 1) * words_compared_for_a_move <= _EXACT_SEARCH:
         options = []
         for moved in _after_one_move(guess, truth):
             saved = distance - _edit_distance(moved, places, len(truth))
@@ -222,6 +255,46 @@ def _edit_rate(guess: list[str], truth: list[str]) -> float:
         saved, guess = max(options)
         distance -= saved
         moves += 1
+    return (moves + _edits_with_longest_moves(guess, truth, places)) / len(truth)
+
+
+def _edits_with_longest_moves(guess: list[str], truth: list[str], places: dict[str, int]) -> int:
+    """Each shared phrase is tried once, the longest first, and is moved if that saves more than it costs."""
+    order = list(range(len(guess)))  # of the guess's words, by their first places
+    moves = 0
+    distance = _edit_distance(guess, places, len(truth))
+    for start, goal, length in heapq.nlargest(_QUICK_TRIES, _shared_phrases(guess, truth), key=_promise):
+        phrase = list(range(start, start + length))
+        place = order.index(start)
+        if order[place : place + length] != phrase:  # an earlier move has torn it
+            continue
+        rest = order[:place] + order[place + length :]
+        moved = rest[:goal] + phrase + rest[goal:]
+        after = _edit_distance([guess[number] for number in moved], places, len(truth))
+        if after + 1 < distance:
+            order = moved
+            distance = after
+            moves += 1
+    return moves + distance
+
+
+def _shared_phrases(guess: list[str], truth: list[str]) -> Iterator[tuple[int, int, int]]:
+    """(its place in the guess, its place in the truth, its length) for each phrase that cannot be made longer."""
+    goals: dict[str, list[int]] = {}
+    for goal, word in enumerate(truth):
+        goals.setdefault(word, []).append(goal)
+    lengths_after: dict[int, int] = {}  # of the phrases that begin at the next word of the guess, by goal
+    for start in reversed(range(len(guess))):
+        lengths_after = {goal: 1 + lengths_after.get(goal + 1, 0) for goal in goals.get(guess[start], [])}
+        for goal, length in lengths_after.items():
+            if start == 0 or goal == 0 or guess[start - 1] != truth[goal - 1]:
+                yield start, goal, length
+
+
+def _promise(phrase: tuple[int, int, int]) -> tuple[int, int]:
+    """Longer phrases are tried first and, among equally long ones, those that have less far to go."""
+    start, goal, length = phrase
+    return length, -abs(start - goal)
 
 
 def _after_one_move(guess: list[str], truth: list[str]) -> Iterator[list[str]]:
@@ -297,20 +370,27 @@ def cider(
             weights[gram] = count * math.log(documents / max(1, frequency.get(gram, 0)))
         return weights
 
+    longest = max((len(truth) for truths in groups for truth in truths), default=0)
+    orders = _CIDER_ORDERS if known else _orders(max(_CIDER_ORDERS), longest)
     scores = []
     for guess, truths in zip(guesses, groups):
-        guess_weights = {n: tf_idf(guess, n) for n in _CIDER_ORDERS}
+        guess_weights = {n: tf_idf(guess, n) for n in orders}
         similarities = []
         for truth in truths:
             gap = len(guess) - len(truth)
             penalty = math.exp(-(gap**2) / (2 * _CIDER_SIGMA**2))
-            for n in _CIDER_ORDERS:
-                similarities.append(_clipped_cosine(guess_weights[n], tf_idf(truth, n)) * penalty)
+            for n in orders:
+                truth_weights = tf_idf(truth, n)
+                if any(truth_weights.values()):
+                    similarity = _clipped_cosine(guess_weights[n], truth_weights)
+                else:  # every document has these n-grams, as when there is only one
+                    similarity = _clipped_cosine(ngrams(guess, n), ngrams(truth, n))
+                similarities.append(similarity * penalty)
         scores.append(10 * sum(similarities) / len(similarities))
     return scores
 
 
-def _clipped_cosine(guess: dict[Gram, float], truth: dict[Gram, float]) -> float:
+def _clipped_cosine(guess: Mapping[Gram, float], truth: Mapping[Gram, float]) -> float:
     """The guess's weights are clipped to the truth's, so that repeating a good phrase earns nothing."""
     norm = math.hypot(*guess.values()) * math.hypot(*truth.values())
     if not norm:
@@ -322,14 +402,14 @@ def _clipped_cosine(guess: dict[Gram, float], truth: dict[Gram, float]) -> float
 def coco_scores(hypotheses: Sequence[str], references: Sequence[Sequence[str]]) -> dict[str, float]:
     """The caption scores of pycocoevalcap under its names, except METEOR and SPICE, which need Java."""
 
-    def spaced(sentence: str) -> str:
+    def plain(sentence: str) -> str:
         return " ".join(ptb_tokens(sentence))
 
-    spaced_hypotheses = [spaced(hypothesis) for hypothesis in hypotheses]
-    spaced_references = [list(map(spaced, group)) for group in references]
+    plain_hypotheses = [plain(hypothesis) for hypothesis in hypotheses]
+    plain_references = [list(map(plain, group)) for group in references]
     scores = {}
     for order in range(1, 5):
-        scores[f"Bleu_{order}"] = bleu(spaced_hypotheses, spaced_references, "moses", order)
+        scores[f"Bleu_{order}"] = bleu(plain_hypotheses, plain_references, "moses", order)
     scores["ROUGE_L"] = rouge_l(hypotheses, references)
     scores["CIDEr"] = fmean(cider(hypotheses, references))
     return scores
@@ -399,23 +479,47 @@ def normalise_answer(answer: str) -> str:
     return " ".join(APOSTROPHES.get(word, word) for word in words)
 
 
+def folded(text: str) -> str:
+    """Without the differences that mean nothing in any language: case, spacing, and how an accent is stored."""
+    return " ".join(spaced(text.casefold()).split())
+
+
+def _comparable(answer: str) -> str:
+    """`normalise_answer` for any script. An answer such as "A" or "+", of which that leaves nothing, stays."""
+    answer = answer.replace("\N{RIGHT SINGLE QUOTATION MARK}", "'")
+    answer = "".join(" " if _is_foreign_punctuation(character) else character for character in answer)
+    return folded(normalise_answer(answer) or answer.replace(".", ""))
+
+
+def _is_like_vqas_own(answers: Sequence[str]) -> bool:
+    """Ten answers in the form that the official scorer relies on: English in lower case, with digits, no articles."""
+    joined = "\n".join(answers)
+    needs_normalising = re.search(rf"[A-Z]|\b(a|an|the) |\b({'|'.join(_NUMBER_WORDS)})\b", joined)
+    return len(answers) == 10 and joined.isascii() and not needs_normalising
+
+
 def vqa_accuracy(prediction: str, answers: Sequence[str], official: bool = False) -> float:
     """From 0 to 1: the mean, leaving out each human answer in turn, of min(1, matches among the rest / 3).
 
+    Where the rest are fewer than 3, all of them are enough. A single answer only has to be matched.
+
     Both sides are normalised, as in OpenFlamingo's evaluation. The `official` scorer only takes the punctuation out
-    of the human answers, and leaves them untouched if they all agree.
+    of the human answers, and leaves them untouched if they all agree; it is followed for answers like VQA's own.
     """
-    guess = normalise_answer(prediction)
-    if not official:
-        truths = [normalise_answer(answer) for answer in answers]
-    elif len(set(answers)) > 1:
-        truths = [_without_punctuation(answer) for answer in answers]
+    if official and _is_like_vqas_own(answers):
+        guess = normalise_answer(prediction)
+        all_agree = len(set(answers)) == 1
+        truths = [answer if all_agree else _without_punctuation(answer) for answer in answers]
     else:
-        truths = list(answers)
+        guess = _comparable(prediction)
+        truths = [_comparable(answer) for answer in answers]
 
     matches = truths.count(guess)
+    enough = min(3, len(truths) - 1)
+    if not enough:
+        return float(matches)
     credits = []
     for left_out in truths:
         among_the_rest = matches - 1 if left_out == guess else matches
-        credits.append(min(1.0, among_the_rest / 3))
+        credits.append(min(1.0, among_the_rest / enough))
     return sum(credits) / len(credits)

@@ -1,6 +1,8 @@
 import json
 import math
 import random
+import time
+import unicodedata
 from statistics import fmean
 
 import numpy as np
@@ -94,3 +96,63 @@ def test_answers_are_cleaned_and_scored_beside_a_blind_guess():
     perfect = [item.answers[0] for item in classes.items]
     assert classes.score(perfect) == pytest.approx({"class_top1": 100, "class_top1_blind": 200 / 3})
     assert all(caption.items[n] not in caption.demonstrations(n, 2, 0) for n in range(3))
+
+
+CAPTIONS = {
+    "chinese": ["一只黑猫睡在沙发上。", "三个学生骑车去学校。"],
+    "japanese": ["黒いねこがソファで寝ている。", "学生たちは自転車に乗る。"],
+    "thai": ["แมวดำนอนบนโซฟา", "นักเรียนขี่จักรยาน"],
+    "hindi": ["काली बिल्ली सोफ़े पर सो रही है।", "तीन छात्र साइकिल चला रहे हैं।"],
+    "french": ["Un chat dort près du canapé.", "Trois élèves vont à l'école."],
+    "short": ["red cross", "blue circle"],
+    "alone": ["a black cat sleeps on the sofa"],
+}
+
+
+@pytest.mark.parametrize("kind", CAPTIONS)
+def test_a_right_text_gets_the_full_score(kind):
+    references = [[caption] for caption in CAPTIONS[kind]]
+    right = [unicodedata.normalize("NFD", caption) for caption in CAPTIONS[kind]]
+    assert scores.bleu(right, references) == scores.bleu(right, references, "moses") == pytest.approx(1)
+    assert scores.ter(right, references) == 0
+    assert scores.nist(right, references) > 1
+    found = scores.coco_scores([caption.upper().rstrip("。।.") for caption in right], references)
+    assert [found["Bleu_4"], found["ROUGE_L"], found["CIDEr"]] == pytest.approx([1, 1, 10])
+
+
+def test_a_script_without_spaces_is_scored_by_its_characters():
+    references = [[caption] for caption in CAPTIONS["chinese"]]
+    nearly = ["一只白猫睡在沙发上。", "两个学生骑车去学校。"]
+    assert scores.ter(nearly, references) == pytest.approx(1 / 10)
+    assert scores.rouge_l(nearly, references) == pytest.approx(8 / 9)
+    assert scores.bleu(nearly, references, order=1) == pytest.approx(9 / 10)
+
+
+def test_very_short_texts_among_longer_ones_leave_bleu_at_1():
+    texts = ["yes", "no", "a dog runs on the grass"]
+    assert scores.bleu(texts, [[text] for text in texts]) == pytest.approx(1)
+
+
+@pytest.mark.parametrize("official", [False, True])
+@pytest.mark.parametrize("count", [1, 2, 3, 4, 10])
+def test_a_right_vqa_answer_gets_the_full_score(count, official):
+    for guess, answer in [
+        ("red", "Red"),
+        ("two", "two"),
+        ("a dog", "a dog"),
+        ("红色。", "红色"),
+        ("ÉTÉ", "été"),
+        ("a", "A"),
+    ]:
+        assert scores.vqa_accuracy(guess, [answer] * count, official) == 1
+        assert scores.vqa_accuracy("", [answer] * count, official) == 0
+        assert scores.vqa_accuracy("blue", [answer] * count, official) == 0
+
+
+def test_ter_of_a_long_text_is_quick_and_finds_its_moves():
+    rng = random.Random(0)
+    truth = rng.choices("abcdefgh", k=500)
+    moved = truth[:100] + truth[300:360] + truth[100:300] + truth[360:]
+    began = time.process_time()
+    assert scores.ter([" ".join(moved)], [[" ".join(truth)]]) == 1 / 500
+    assert time.process_time() - began < 10
