@@ -57,7 +57,8 @@ def spaced(sentence: str) -> str:
 
 
 def _is_foreign_punctuation(token: str) -> bool:
-    return len(token) == 1 and not token.isascii() and unicodedata.category(token).startswith("P")
+    is_english = token.isascii() or "\u2000" <= token <= "\u206f"  # with its dashes and quotation marks
+    return len(token) == 1 and not is_english and unicodedata.category(token).startswith("P")
 
 
 def ptb_tokens(sentence: str) -> list[str]:
