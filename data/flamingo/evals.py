@@ -1,49 +1,61 @@
-"""OpenFlamingo's few-shot benchmarks: demonstrations, prompts, and the scoring of the answers."""
+"""OpenFlamingo's few-shot benchmarks: their files, demonstrations and prompts, and the scoring of the answers."""
 
 from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
+from typing import Any
 
 import numpy as np
 
 from .. import scores
 from ..batching.order import generator, subset
-from ..errors import Rejected, UserError
-from ..formats import files, images, text
+from ..errors import Rejected, UserError, blame
+from ..formats import files, images, layouts, text
 from ..formats.layouts import Item
 from ..run import pictures
+from ..run.fields import AnyConfig
 from .samples import Vocabulary
 
 POOL = 2048  # training items from which demonstrations are taken
 MAX_PROMPT = 2000  # tokens
+PICTURED = 12  # answers that are shown with their images
+RESULT_KEYS = {  # of an item's id and of its answer, in the files that the official scorers read
+    "caption": ("image_id", "caption"),
+    "vqa": ("question_id", "answer"),
+    "class": ("image", "class"),
+}
 
 
 @dataclass
 class Task:
     name: str  # "caption", "vqa" or "class"
     template: str  # what follows <image>; {question} is filled in
-    items: list[Item]
-    pool: list[Item]
+    items: list[Item]  # to be answered
+    pool: list[Item]  # to be shown as demonstrations
     classes: list[str]  # ranked, where there are any; otherwise the answer is generated
     max_new_tokens: int
 
     @classmethod
     def of(cls, name: str, template: str, items: list[Item], training: list[Item], limit: int, seed: int) -> Task:
         """Without training items, demonstrations come from the other images of the evaluated set."""
-        classes = sorted({item.answers[0] for item in [*items, *training]}) if name == "class" else []
+        classes = []
+        if name == "class":
+            classes = sorted({item.answers[0] for item in [*items, *training]})
         training = training or items
-        pool = [training[i] for i in subset(len(training), POOL, seed + 1)]
-        chosen = [items[i] for i in subset(len(items), limit)]
-        return cls(name, template, chosen, pool, classes, 5 if name == "vqa" else 20)
+        pool = [training[number] for number in subset(len(training), POOL, seed + 1)]
+        chosen = [items[number] for number in subset(len(items), limit)]
+        return cls(name, template, chosen, pool, classes, max_new_tokens=5 if name == "vqa" else 20)
 
     def unreadable(self, with_pool: bool, part: int, parts: int) -> list[tuple[str, str]]:
         """(file, what is wrong with it) for the corrupt images in one share of those that will be shown."""
+        shown = [*self.items, *self.pool] if with_pool else self.items
+        urls = sorted({item.image for item in shown})
         found = []
-        for url in sorted({item.image for item in self.items + (self.pool if with_pool else [])})[part::parts]:
+        for url in urls[part::parts]:
             try:
                 images.read(url)
             except Rejected as rejected:
@@ -51,37 +63,45 @@ class Task:
         return found
 
     def without(self, urls: Container[str]) -> Task:
-        items, pool = ([item for item in group if item.image not in urls] for group in (self.items, self.pool))
+        items = [item for item in self.items if item.image not in urls]
+        pool = [item for item in self.pool if item.image not in urls]
         if not items:
             raise UserError(f"none of the {self.name} task's images can be read")
         return replace(self, items=items, pool=pool)
 
     def demonstrations(self, number: int, count: int, seed: int, similarity: np.ndarray | None = None) -> list[Item]:
-        """For item `number`: random ones or, given its similarity to the pool, the nearest, in rising order."""
-        order = generator(seed, number).permutation(len(self.pool)) if similarity is None else np.argsort(-similarity)
-        chosen = [self.pool[i] for i in order if self.pool[i].image != self.items[number].image][:count]
-        if len(chosen) < count:
-            raise UserError(f"{count} demonstrations are asked for, but the {self.name} task has only {len(chosen)}")
-        return chosen[::-1]
+        """For item `number`: random ones or, given its similarity to the pool, the nearest, with the best last."""
+        rng = generator(seed, number)
+        order = rng.permutation(len(self.pool)) if similarity is None else np.argsort(-similarity)
+        own_image = self.items[number].image
+        others = [self.pool[i] for i in order if self.pool[i].image != own_image]
+        if len(others) < count:
+            raise UserError(f"{count} demonstrations are asked for, but the {self.name} task has only {len(others)}")
+        return list(reversed(others[:count]))
 
     def prompt(
         self, vocabulary: Vocabulary, query: Item, shown: Sequence[Item], with_images: bool, limit: int
     ) -> tuple[list[int], list[str], bool]:
         """(ids, image files, whether it was cut). A prompt over the limit loses its first demonstrations."""
-        for first in range(len(shown) + 1):
+        separator = "" if self.classes else "\n"
+        for dropped in range(len(shown) + 1):
             parts: list[str | int] = []
-            for item in shown[first:]:
-                parts += [vocabulary.image] if with_images else []
-                parts += [self._ask(item) + item.answers[0].strip(), vocabulary.eoc, "" if self.classes else "\n"]
+            urls = []
+            for item in shown[dropped:]:
+                if with_images:
+                    parts.append(vocabulary.image)
+                    urls.append(item.image)
+                parts += [self._ask(item) + item.answers[0].strip(), vocabulary.eoc, separator]
             ids = vocabulary.encode([*parts, vocabulary.image, self._ask(query)])
             if len(ids) <= min(limit, MAX_PROMPT):
-                return ids, [item.image for item in [*(shown[first:] if with_images else []), query]], first > 0
+                return ids, [*urls, query.image], dropped > 0
         raise UserError(f"the {self.name} prompt of {query.id} has {len(ids)} tokens, more than the model can read")
 
     def _ask(self, item: Item) -> str:
         return self.template.replace("{question}", item.question)
 
     def clean(self, generated: str) -> str:
+        """The answer, without the start of a next demonstration that the model may have added."""
         if self.name == "vqa":
             return re.split("Question|Answer|Short", generated)[0].split(", ")[0].strip()
         return generated.split("Output")[0].replace('"', "").strip()
@@ -92,20 +112,69 @@ class Task:
         if self.name == "vqa":
             return {"vqa_accuracy": 100 * fmean(map(scores.vqa_accuracy, answers, truths))}
         exact = 100 * fmean(answer in truth for answer, truth in zip(answers, truths))
-        blind = 100 * max(Counter(answer for truth in truths for answer in set(truth)).values()) / len(truths)
+        times_right: Counter[str] = Counter()
+        for truth in truths:
+            times_right.update(set(truth))
+        blind = 100 * max(times_right.values()) / len(truths)
         if self.name == "class":
             return {"class_top1": exact, "class_top1_blind": blind}
+        next_answers = [*answers[1:], answers[0]]
         return {
             "caption_cider": 100 * fmean(scores.cider(answers, truths)),
-            "caption_cider_shuffled_images": 100 * fmean(scores.cider([*answers[1:], answers[0]], truths)),
+            "caption_cider_shuffled_images": 100 * fmean(scores.cider(next_answers, truths)),
             "caption_exact": exact,
             "caption_exact_blind": blind,
         }
 
     def save(self, answers: Sequence[str], folder: str) -> None:
         """All answers, in the layout that the official scorers read, and a picture of the first few."""
-        keys = {"caption": ("image_id", "caption"), "vqa": ("question_id", "answer"), "class": ("image", "class")}
-        results = [dict(zip(keys[self.name], (item.id, answer))) for item, answer in zip(self.items, answers)]
+        id_key, answer_key = RESULT_KEYS[self.name]
+        results = [{id_key: item.id, answer_key: answer} for item, answer in zip(self.items, answers)]
         text.write_json(files.join(folder, f"{self.name}.json"), results)
-        cells = [(images.read(item.image), f"{item.question} {a}".strip()) for item, a in zip(self.items[:12], answers)]
+        cells = []
+        for item, answer in zip(self.items[:PICTURED], answers):
+            cells.append((images.read(item.image), f"{item.question} {answer}".strip()))
         files.write_bytes(files.join(folder, f"{self.name}.png"), pictures.sheet(cells))
+
+
+def image_finder(cfg: AnyConfig) -> layouts.ImageFinder | None:
+    with blame("eval_images"):
+        return layouts.ImageFinder(cfg.eval_images) if cfg.eval_images else None
+
+
+def open_tasks(cfg: AnyConfig) -> list[Task]:
+    """The benchmarks that the flags name."""
+    finder = image_finder(cfg)
+    with blame("class_names"):
+        class_names = layouts.read_class_names(cfg.class_names) if cfg.class_names else None
+
+    def read_captions(url: str) -> list[Item]:
+        return layouts.read_coco_captions(url, finder)
+
+    def read_questions(urls: Sequence[str]) -> list[Item]:
+        questions, annotations = urls
+        return layouts.read_vqa(questions, annotations, finder)
+
+    def read_classes(url: str) -> list[Item]:
+        return layouts.read_image_folder(url, class_names)
+
+    tasks = []
+    if cfg.eval_captions:
+        tasks.append(_open_task(cfg, "caption", "eval_captions", cfg.caption_prompt, read_captions))
+    if cfg.eval_vqa:
+        tasks.append(_open_task(cfg, "vqa", "eval_vqa", cfg.vqa_prompt, read_questions))
+    if cfg.eval_classes:
+        tasks.append(_open_task(cfg, "class", "eval_classes", cfg.caption_prompt, read_classes))
+    return tasks
+
+
+def _open_task(cfg: AnyConfig, name: str, flag: str, template: str, read: Callable[[Any], list[Item]]) -> Task:
+    with blame(flag):
+        items = read(getattr(cfg, flag))
+    training_source = getattr(cfg, f"{flag}_train")
+    with blame(f"{flag}_train"):
+        training = read(training_source) if training_source else []
+    task = Task.of(name, template, items, training, cfg.eval_samples, cfg.seed)
+    with blame("shots" if cfg.shots else "text_shots"):  # too few are to be found out now, not after the training
+        task.demonstrations(0, cfg.shots or cfg.text_shots, cfg.seed)
+    return task

@@ -1,19 +1,30 @@
-"""Flamingo's text: from a caption, an interleaved document or plain text to token ids and labels."""
+"""From a record of a shard to a sample: token ids, labels and images.
+
+A record is a dict of its files' contents by extension, such as {"jpg": b"...", "txt": b"..."}. The `read_*` functions
+at the end are those that the script's table of streams names.
+"""
 
 from __future__ import annotations
 
 import base64
 import hashlib
+import json
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from ..errors import Rejected, UserError
+from ..formats import images as image_files, text as text_files
+from ..run.fields import AnyConfig
 
-EOC, IMAGE = "<|endofchunk|>", "<image>"
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+EOC = "<|endofchunk|>"  # ends the text that belongs to an image
+IMAGE = "<image>"
 IGNORE = -100  # the label of a token that is not a target
 MAX_CHARACTERS = 64  # per token of the limit; text beyond that is never tokenized
 
@@ -21,22 +32,27 @@ MAX_CHARACTERS = 64  # per token of the limit; text beyond that is never tokeniz
 class Vocabulary:
     """A transformers tokenizer with Flamingo's tokens added, in OpenFlamingo's order."""
 
-    def __init__(self, tokenizer: Any, tokens: Sequence[str] = (EOC, IMAGE)) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, tokens: Sequence[str] = (EOC, IMAGE)) -> None:
         if tokenizer.eos_token is None:
             raise UserError("the tokenizer has no end-of-text token; give that of a causal language model")
-        self.tokenizer, self.pretrained_size = tokenizer, len(tokenizer)
+        self.tokenizer = tokenizer
+        self.pretrained_size = len(tokenizer)
         tokenizer.add_tokens(list(tokens), special_tokens=True)
         if tokenizer.pad_token is None:  # never used here, but it has a row in OpenFlamingo's tables
             tokenizer.add_special_tokens({"pad_token": "<PAD>"})
+        self.size = len(tokenizer)
+
         self.added: list[int] = tokenizer.convert_tokens_to_ids(list(tokens))
         self.eoc, self.image = self.added[:2]
-        self.eos, self.size = tokenizer.eos_token_id, len(tokenizer)
-        self.start = [tokenizer.bos_token_id] if tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id else []
+        self.eos = tokenizer.eos_token_id
+        begins_with_bos = tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id
+        self.start = [tokenizer.bos_token_id] if begins_with_bos else []
         self.special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
 
     def fingerprint(self) -> str:
         tokens = self.tokenizer.convert_ids_to_tokens(list(range(max(self.added) + 1)))
-        return f"vocabulary {hashlib.sha256(repr([self.start, tokens]).encode()).hexdigest()[:12]}"
+        digest = hashlib.sha256(repr([self.start, tokens]).encode()).hexdigest()
+        return f"vocabulary {digest[:12]}"
 
     def plain(self, text: str) -> list[int]:
         """Text alone, in which whatever looks like a special token stays text."""
@@ -44,16 +60,23 @@ class Vocabulary:
 
     def encode(self, parts: Sequence[str | int]) -> list[int]:
         """Users' text (str) and special tokens (int) in turn, after the tokenizer's usual BOS."""
-        if any(token in part for part in parts if isinstance(part, str) for token in self.special):
-            return self.start + [i for part in parts for i in (self.plain(part) if isinstance(part, str) else [part])]
+        if any(isinstance(part, str) and self._spells_special(part) for part in parts):
+            ids = list(self.start)
+            for part in parts:
+                ids += self.plain(part) if isinstance(part, str) else [part]
+            return ids
         # In one call where that is safe: some tokenizers treat the start of a text unlike the text after a token.
-        whole = "".join(p if isinstance(p, str) else self.tokenizer.convert_ids_to_tokens(p) for p in parts)
-        return self.start + self.tokenizer(whole, add_special_tokens=False, verbose=False)["input_ids"]
+        spelled = [part if isinstance(part, str) else self.tokenizer.convert_ids_to_tokens(part) for part in parts]
+        return self.start + self.tokenizer("".join(spelled), add_special_tokens=False, verbose=False)["input_ids"]
+
+    def _spells_special(self, text: str) -> bool:
+        return any(token in text for token in self.special)
 
     def parse(self, prompt: str) -> list[str | int]:
         """A prompt, where <image> and <|endofchunk|> are meant as tokens."""
+        id_of: dict[str, str | int] = {EOC: self.eoc, IMAGE: self.image}
         pieces = re.split(f"({re.escape(EOC)}|{re.escape(IMAGE)})", prompt)
-        return [self.eoc if piece == EOC else self.image if piece == IMAGE else piece for piece in pieces if piece]
+        return [id_of.get(piece, piece) for piece in pieces if piece]
 
     def decode(self, ids: Sequence[int]) -> str:
         return self.tokenizer.decode(list(ids), skip_special_tokens=True)
@@ -63,29 +86,29 @@ class Sample(NamedTuple):
     ids: np.ndarray
     labels: np.ndarray  # unshifted: the ids, with IGNORE where a token is not predicted
     images: list[Any]  # one for each <image> in ids, in their order; encoded bytes at first, later pixels
-    cut: bool = False
+    cut: bool = False  # it was longer than the limit
 
 
-def _tokenize(vocabulary: Vocabulary, parts: Sequence[str | int], limit: int) -> tuple[np.ndarray, bool]:
-    ids = vocabulary.encode([part[: MAX_CHARACTERS * limit] if isinstance(part, str) else part for part in parts])
+def tokenize(vocabulary: Vocabulary, parts: Sequence[str | int], limit: int) -> tuple[np.ndarray, bool]:
+    """(the first `limit` ids of texts and special tokens, whether there were more)."""
+    shortened = [part[: MAX_CHARACTERS * limit] if isinstance(part, str) else part for part in parts]
+    ids = vocabulary.encode(shortened)
     return np.array(ids[:limit], np.int64), len(ids) > limit
 
 
 def caption(vocabulary: Vocabulary, text: str, image: Any, limit: int) -> Sample:
-    ids, cut = _tokenize(vocabulary, [vocabulary.image, text.strip(), vocabulary.eoc, vocabulary.eos], limit)
-    return Sample(ids, np.where(ids == vocabulary.image, IGNORE, ids), [image], cut)
+    ids, cut = tokenize(vocabulary, [vocabulary.image, text.strip(), vocabulary.eoc, vocabulary.eos], limit)
+    labels = np.where(ids == vocabulary.image, IGNORE, ids)
+    return Sample(ids, labels, [image], cut)
 
 
 def plain_text(vocabulary: Vocabulary, text: str, limit: int) -> Sample:
-    ids, cut = _tokenize(vocabulary, [text.strip(), vocabulary.eos], limit)
+    ids, cut = tokenize(vocabulary, [text.strip(), vocabulary.eos], limit)
     return Sample(ids, ids, [], cut)
 
 
-def interleaved_labels(ids: np.ndarray, image: int, eoc: int) -> np.ndarray:
-    """Targets are the tokens after an <image>, up to and including the <|endofchunk|> that closes its chunk."""
-    latest = np.maximum.accumulate(np.where((ids == image) | (ids == eoc), np.arange(len(ids)), -1))
-    is_open = (latest >= 0) & (ids[latest] == image)
-    return np.where(np.concatenate([[False], is_open[:-1]]) & (ids != image), ids, IGNORE)
+# ---------------------------------------------------------------------------------------------------------------------
+# Interleaved documents
 
 
 @dataclass
@@ -99,77 +122,141 @@ class DocumentRules:
     drop_single: float = 0.5  # chance that a document with one image is dropped
 
 
+def interleaved_labels(ids: np.ndarray, image: int, eoc: int) -> np.ndarray:
+    """Targets are the tokens after an <image>, up to and including the <|endofchunk|> that closes its chunk."""
+    is_marker = (ids == image) | (ids == eoc)
+    latest_marker = np.maximum.accumulate(np.where(is_marker, np.arange(len(ids)), -1))
+    leaves_chunk_open = (latest_marker >= 0) & (ids[latest_marker] == image)
+    is_in_chunk = np.concatenate([[False], leaves_chunk_open[:-1]])
+    return np.where(is_in_chunk & (ids != image), ids, IGNORE)
+
+
 def assign(scores: np.ndarray) -> list[tuple[int, int]]:
-    """The one-to-one (row, column) pairs with the greatest total, by the Hungarian method's augmenting paths."""
-    rows, columns = scores.shape
-    if rows > columns:
-        return sorted((row, column) for column, row in assign(scores.T))
-    price, owner = np.zeros(columns), np.full(columns, -1)
-    for row in range(rows):  # Dijkstra from this row to a free column, over the rows that it would displace
-        distance, before, settled = price - scores[row], np.full(columns, -1), np.zeros(columns, bool)
-        while True:
-            column = int(np.where(settled, np.inf, distance).argmin())
-            if owner[column] < 0:
-                break
-            settled[column] = True
-            cost = price - scores[owner[column]]
-            onward = distance[column] + cost - cost[column]
-            better = ~settled & (onward < distance)
-            distance[better], before[better] = onward[better], column
-        price[settled] += distance[column] - distance[settled]
-        while before[column] >= 0:
-            owner[column], column = owner[before[column]], before[column]
-        owner[column] = row
-    return sorted((int(row), column) for column, row in enumerate(owner) if row >= 0)
+    """The one-to-one (row, column) pairs with the greatest total."""
+    from scipy.optimize import linear_sum_assignment
+
+    rows, columns = linear_sum_assignment(-scores)
+    return list(zip(rows.tolist(), columns.tolist()))
+
+
+def _match(similarity: np.ndarray, rules: DocumentRules) -> list[tuple[int, int]]:
+    """(images, sentences) -> the (sentence, image) pairs that are kept, in reading order."""
+    best_sentences = similarity.argmax(1).tolist()
+    pairs = assign(similarity) if rules.matching == "assignment" else enumerate(best_sentences)
+    kept = [(sentence, image) for image, sentence in pairs if similarity[image, sentence] >= rules.threshold]
+    if not kept:
+        detail = f"best similarity {similarity.max():.3g} < --mmc4_textsim_threshold {rules.threshold}"
+        raise Rejected("no_image", detail)
+    return sorted(kept)[: rules.max_images]
 
 
 def _split_mmc4(document: dict[str, Any], rules: DocumentRules) -> tuple[list[str], list[bytes]]:
-    """The images in reading order, and the texts before, between and after them."""
-    sentences, infos = document["text_list"], document["image_info"]
-    contents = [base64.b64decode(info.get("image_base64") or "") for info in infos]
-    usable = [i for i, content in enumerate(contents) if content and len(content) >= rules.min_image_bytes]
+    """(the texts before, between and after the images, the images in reading order)."""
+    sentences = document["text_list"]
+    contents = [base64.b64decode(info.get("image_base64") or "") for info in document["image_info"]]
+    usable = [number for number, content in enumerate(contents) if content and len(content) >= rules.min_image_bytes]
     if not usable or not sentences:
         raise Rejected("no_image", f"no embedded image of at least --mmc4_min_image_bytes {rules.min_image_bytes}")
     similarity = np.array(document["similarity_matrix"], float)
-    if similarity.shape != (len(infos), len(sentences)) or not np.isfinite(similarity).all():
+    if similarity.shape != (len(contents), len(sentences)) or not np.isfinite(similarity).all():
         raise ValueError("similarity_matrix must hold a number for each image and sentence")
-    similarity = similarity[usable]
-    pairs = assign(similarity) if rules.matching == "assignment" else list(enumerate(similarity.argmax(1)))
-    placed = sorted((int(s), usable[i]) for i, s in pairs if similarity[i, s] >= rules.threshold)[: rules.max_images]
-    if not placed:
-        raise Rejected(
-            "no_image", f"best similarity {similarity.max():.3g} < --mmc4_textsim_threshold {rules.threshold}"
-        )
+
+    placed = _match(similarity[usable], rules)
     edges = [0, *(sentence for sentence, _ in placed), len(sentences)]
-    texts = [" ".join(sentences[a:b]) + (" " if a < b < len(sentences) else "") for a, b in zip(edges, edges[1:])]
-    return texts, [contents[i] for _, i in placed]
+    texts = []
+    for first, end in zip(edges, edges[1:]):
+        text = " ".join(sentences[first:end])
+        is_continued = first < end < len(sentences)
+        texts.append(f"{text} " if is_continued else text)
+    return texts, [contents[usable[image]] for _, image in placed]
 
 
 def _split_chatgpt(document: dict[str, Any], rules: DocumentRules) -> tuple[list[str], list[bytes]]:
+    """Like `_split_mmc4`, for a text in which markers name the images."""
     pieces = re.split(r"(_!_IMAGE\d+_!_)", document["example"])
-    if len(pieces) > 2 * rules.max_images + 1:  # cut just before the first marker that has no room
-        pieces = [*pieces[: 2 * rules.max_images], pieces[2 * rules.max_images].removesuffix(" ")]
-    return pieces[::2], [base64.b64decode(document["image_map"][marker]["base64_image"]) for marker in pieces[1::2]]
+    texts = pieces[::2]
+    markers = pieces[1::2]
+    if len(markers) > rules.max_images:  # cut just before the first marker that has no room
+        markers = markers[: rules.max_images]
+        texts = texts[: rules.max_images + 1]
+        texts[-1] = texts[-1].removesuffix(" ")
+    return texts, [base64.b64decode(document["image_map"][marker]["base64_image"]) for marker in markers]
 
 
 def interleaved(vocabulary: Vocabulary, document: Any, rules: DocumentRules, coin: float) -> Sample:
     """An MMC4 document or a ChatGPT sequence. One with a single image is dropped if coin <= rules.drop_single."""
     try:
         is_chatgpt = "is_gpt" in document
-        texts, images = (_split_chatgpt if is_chatgpt else _split_mmc4)(document, rules)
+        texts, images = _split_chatgpt(document, rules) if is_chatgpt else _split_mmc4(document, rules)
     except KeyError as error:
         raise Rejected("bad_json", f"no field {error}") from None
     except (TypeError, ValueError, AttributeError) as error:
         raise Rejected("bad_json", str(error)) from None
+
     parts: list[str | int] = []
-    for i, text in enumerate(texts):  # a marker swallows one space on each side
+    for number, text in enumerate(texts):  # an <image> swallows one space on each side
         text = text.encode(errors="replace").decode()  # JSON can hold half a surrogate pair
-        text = text.removesuffix(" ") if i < len(images) else text
-        parts += [vocabulary.image, text.removeprefix(" "), vocabulary.eoc] if i else [text]
-    ids, cut = _tokenize(vocabulary, [*parts, vocabulary.eos], rules.max_tokens)
+        if number < len(images):
+            text = text.removesuffix(" ")
+        if number == 0:
+            parts.append(text)
+        else:
+            parts += [vocabulary.image, text.removeprefix(" "), vocabulary.eoc]
+    ids, cut = tokenize(vocabulary, [*parts, vocabulary.eos], rules.max_tokens)
+
     count = int((ids == vocabulary.image).sum())
     if count < rules.min_images:
         raise Rejected("too_few_images", f"{count} within the token limit < --mmc4_min_num_images {rules.min_images}")
     if count == 1 and not is_chatgpt and (coin <= rules.drop_single or ids[-1] == vocabulary.image):
         raise Rejected("single_image", "see --mmc4_drop_single")
-    return Sample(ids, interleaved_labels(ids, vocabulary.image, vocabulary.eoc), images[:count], cut)
+    labels = interleaved_labels(ids, vocabulary.image, vocabulary.eoc)
+    return Sample(ids, labels, images[:count], cut)
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# One function for each stream. To have a record replaced by another, and counted, it raises Rejected.
+
+
+class Settings(NamedTuple):
+    """What a stream's function is given besides the record."""
+
+    vocabulary: Vocabulary
+    max_tokens: int  # the stream's --<name>_max_tokens
+    rules: DocumentRules
+    rng: np.random.RandomState | None  # draw from this alone, so that resuming stays exact; None for held-out records
+    cfg: AnyConfig  # for flags of your own
+
+
+def text_member(members: dict[str, bytes], extension: str) -> str:
+    """One of a record's files, as text."""
+    if extension not in members:
+        raise Rejected("missing_member", f"no .{extension} among .{', .'.join(members)}")
+    try:
+        content = text_files.decode(members[extension])
+    except UnicodeDecodeError:
+        raise Rejected("bad_text", f".{extension} is not UTF-8") from None
+    if not content.strip():
+        raise Rejected("empty", f".{extension} is empty")
+    return content
+
+
+def read_caption(record: dict[str, bytes], settings: Settings) -> Sample:
+    """An image and its .txt."""
+    image = image_files.among(record)
+    return caption(settings.vocabulary, text_member(record, "txt"), image, settings.max_tokens)
+
+
+def read_document(record: dict[str, bytes], settings: Settings) -> Sample:
+    """A .json that holds sentences and images."""
+    try:
+        document = json.loads(text_member(record, "json"))
+    except (ValueError, RecursionError):
+        raise Rejected("bad_json", "not valid JSON") from None
+    rules = replace(settings.rules, max_tokens=settings.max_tokens)
+    coin = settings.rng.rand() if settings.rng else np.inf  # no held-out document is dropped by chance
+    return interleaved(settings.vocabulary, document, rules, coin)
+
+
+def read_text(record: dict[str, bytes], settings: Settings) -> Sample:
+    """A .txt alone."""
+    return plain_text(settings.vocabulary, text_member(record, "txt"), settings.max_tokens)

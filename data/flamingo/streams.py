@@ -1,25 +1,162 @@
-"""Flamingo's three streams: captions ("laion"), interleaved documents ("mmc4") and plain text ("pile")."""
+"""Streams, the sets of shards that an update mixes: how they are opened, and read into batches.
+
+The script's table says which streams there are. All else about one follows from its flags, which are named after it.
+"""
 
 from __future__ import annotations
 
-import json
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from typing import Any
+import functools
+import hashlib
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
 from ..batching.order import Order, Tally, draw
-from ..errors import Rejected, blame
-from ..formats import files, images, text
+from ..console import rank
+from ..errors import Rejected, UserError, blame
+from ..formats import files, images
 from ..formats.shards import Shards
-from . import batches, samples as sequences
-from .samples import DocumentRules, Sample, Vocabulary
+from ..run.fields import AnyConfig
+from . import batches
+from .batches import ORIGINAL_STREAMS
+from .samples import (
+    DocumentRules,
+    Sample,
+    Settings,
+    Vocabulary,
+    read_caption,
+    read_document,
+    read_text,
+    text_member as text_member,  # can be imported from here too
+)
+
+T = TypeVar("T")
+T_co = TypeVar("T_co", covariant=True)
+
+
+class StreamKind(NamedTuple):
+    """A row of the script's table of streams."""
+
+    read: Callable[[dict[str, bytes], Settings], Sample]  # from a record to a sample
+    has_images: bool = True  # if so, its held-out loss is also taken with the wrong images
+
+
+class RecordReader(Protocol, Generic[T_co]):
+    def sample(self, stream: str, members: dict[str, bytes], rng: np.random.RandomState | None) -> T_co: ...
+
+
+class Stream:
+    """One set of shards, in a seeded order. `flag` is the flag that named it, for messages."""
+
+    def __init__(self, name: str, flag: str, pattern: str, seed: int, resample: bool, progress: bool) -> None:
+        self.name = name
+        self.flag = flag
+        with blame(flag):
+            self.shards = Shards(pattern, progress)
+        self.order = Order(self.shards.counts, seed, resample)
+
+    def ranges(self, positions: Iterable[int]) -> list[files.Range]:
+        """The bytes that hold these positions, so that they can be fetched ahead."""
+        with blame(self.flag):
+            return self.shards.ranges(map(self.order.locate, positions))
+
+    def _load(self, reader: RecordReader[T], shard: int, index: int, rng: np.random.RandomState | None) -> T:
+        name, members = self.shards.read(shard, index)
+        try:
+            return reader.sample(self.name, members, rng)
+        except Rejected as rejected:
+            raise Rejected(rejected.reason, f"{name}: {rejected.detail}") from None
+
+    def training_samples(self, reader: RecordReader[T], positions: Iterable[int], tally: Tally) -> list[T]:
+        """One sample for each position; unusable ones are replaced."""
+        load = functools.partial(self._load, reader)
+        with blame(self.flag):
+            return [draw(self.order, position, load, tally) for position in positions]
+
+    def held_out_samples(self, reader: RecordReader[T], positions: Iterable[int], tally: Tally) -> list[T]:
+        """Unusable samples are left out, so that none counts twice."""
+        samples = []
+        for position in positions:
+            shard, index = self.order.locate(position)
+            try:
+                samples.append(self._load(reader, shard, index, None))
+                tally.counts["samples"] += 1
+            except Rejected as rejected:
+                tally.reject(rejected)
+        return samples
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# Opening
+
+
+def seed_of(name: str, run_seed: int) -> int:
+    """A stream's own seed. It goes by the name, so that other rows of the table can come and go."""
+    if name in ORIGINAL_STREAMS:
+        offset = ORIGINAL_STREAMS.index(name)
+    else:
+        offset = len(ORIGINAL_STREAMS) + int.from_bytes(hashlib.sha256(name.encode()).digest()[:7], "big")
+    return len(ORIGINAL_STREAMS) * run_seed + offset
+
+
+def frequency(cfg: AnyConfig, name: str) -> int:
+    """A stream joins every n-th update, or none if that is 0. Without a flag --<name>_freq it joins all."""
+    return getattr(cfg, f"{name}_freq", 1)
+
+
+def open_training(cfg: AnyConfig, names: Iterable[str], prefix: str = "") -> list[Stream]:
+    """Those of the streams whose --<name>_shards is given."""
+    streams = []
+    for name in names:
+        flag = f"{prefix}{name}_shards"
+        if getattr(cfg, flag) and frequency(cfg, name):
+            seed = seed_of(name, cfg.seed)
+            streams.append(Stream(name, flag, getattr(cfg, flag), seed, cfg.dataset_resampled, progress=rank() == 0))
+    return streams
+
+
+def open_held_out(cfg: AnyConfig, names: Iterable[str], prefix: str = "val_") -> list[Stream]:
+    """Those of the streams whose --val_<name>_shards is given, in an order that is the same in every run."""
+    streams = []
+    for name in names:
+        flag = f"{prefix}{name}_shards"
+        if getattr(cfg, flag):
+            streams.append(Stream(name, flag, getattr(cfg, flag), seed=0, resample=False, progress=rank() == 0))
+    return streams
+
+
+def fingerprints(names: Iterable[str], streams: Iterable[Stream]) -> dict[str, str | None]:
+    """What identifies each stream's training data, by flag; None for a stream that is not in use."""
+    in_use = {stream.name: stream.shards.fingerprint() for stream in streams}
+    return {f"{name}_shards": in_use.get(name) for name in names}
+
+
+def held_out_requests(streams: Sequence[Stream], limit: int, batch_size: int) -> list[list[range]]:
+    """For each held-out batch, the positions to read in each stream. A batch has samples of only one."""
+    requests = []
+    for stream in streams:
+        count = min(stream.order.total, limit or stream.order.total)
+        parts = min(math.ceil(count / batch_size), count // 2)  # two in a batch at least, to swap their images
+        parts = max(1, parts)
+        for part in range(parts):
+            positions = range(count * part // parts, count * (part + 1) // parts)
+            requests.append([positions if other is stream else range(0) for other in streams])
+    return requests
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# Reading
 
 
 @dataclass
 class Reader:
-    """Turns the members of a shard's sample into tokens and pixels, and samples into a batch."""
+    """Turns a shard's records into tokens and pixels, and samples into a batch.
+
+    By itself it reads the three original streams. `add_stream` teaches it another, or replaces one of them.
+    """
 
     vocabulary: Vocabulary
     image_size: int
@@ -28,75 +165,39 @@ class Reader:
     text_tokens: int
     rules: DocumentRules
     flip: bool
+    cfg: AnyConfig = None  # passed on to the streams' functions
+    known: dict[str, tuple[Callable[..., Sample], int]] = field(init=False, default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.add_stream("laion", read_caption, self.caption_tokens)
+        self.add_stream("mmc4", read_document, self.rules.max_tokens)
+        self.add_stream("pile", read_text, self.text_tokens)
+
+    def add_stream(self, name: str, read: Callable[..., Sample], max_tokens: int) -> None:
+        self.known[name] = (read, max_tokens)
 
     def sample(self, stream: str, members: dict[str, bytes], rng: np.random.RandomState | None) -> Sample:
         """Without `rng`, as in evaluation, nothing is flipped or dropped by chance."""
-        if stream == "mmc4":
-            try:
-                document = json.loads(text_member(members, "json"))
-            except (ValueError, RecursionError):
-                raise Rejected("bad_json", "not valid JSON") from None
-            sample = sequences.interleaved(self.vocabulary, document, self.rules, rng.rand() if rng else np.inf)
-        elif stream == "laion":
-            image = images.among(members)
-            sample = sequences.caption(self.vocabulary, text_member(members, "txt"), image, self.caption_tokens)
-        else:
-            sample = sequences.plain_text(self.vocabulary, text_member(members, "txt"), self.text_tokens)
-        pixels = [images.centre_square(images.decode(content), self.image_size) for content in sample.images]
-        return sample._replace(images=[p[..., ::-1] if self.flip and rng and rng.rand() < 0.5 else p for p in pixels])
+        if stream not in self.known:
+            raise UserError(f"the stream {stream!r} has no reader; give it a row in the script's table of streams")
+        read, max_tokens = self.known[stream]
+        sample = read(members, Settings(self.vocabulary, max_tokens, self.rules, rng, self.cfg))
+        markers = int((sample.ids == self.vocabulary.image).sum())
+        if markers > len(sample.images):
+            raise UserError(f"the reader of {stream!r} gave {markers} <image> tokens for {len(sample.images)} images")
+        return sample._replace(images=[self._pixels(content, rng) for content in sample.images])
 
-    def batch(self, samples: Sequence[Sequence[Sample]], tally: Tally) -> batches.Batch:
-        tally.counts["cut_rows"] += sum(sample.cut for group in samples for sample in group)
-        return batches.for_loss(samples, self.vocabulary.image, self.image_size, self.packed)
+    def _pixels(self, content: bytes, rng: np.random.RandomState | None) -> np.ndarray:
+        pixels = images.centre_square(images.decode(content), self.image_size)  # (3, size, size)
+        is_flipped = self.flip and rng and rng.rand() < 0.5
+        return pixels[..., ::-1] if is_flipped else pixels
 
-
-def text_member(members: dict[str, bytes], extension: str) -> str:
-    if extension not in members:
-        raise Rejected("missing_member", f"no .{extension} among .{', .'.join(members)}")
-    try:
-        content = text.decode(members[extension])
-    except UnicodeDecodeError:
-        raise Rejected("bad_text", f".{extension} is not UTF-8") from None
-    if not content.strip():
-        raise Rejected("empty", f".{extension} is empty")
-    return content
-
-
-class Stream:
-    """One set of shards. `flag` is the flag that named it, for messages. A reader has a method like Reader.sample."""
-
-    def __init__(self, name: str, flag: str, pattern: str, seed: int, resample: bool, progress: bool) -> None:
-        self.name, self.flag = name, flag
-        with blame(flag):
-            self.shards = Shards(pattern, progress)
-        self.order = Order(self.shards.counts, seed, resample)
-
-    def ranges(self, positions: Iterable[int]) -> list[files.Range]:
-        with blame(self.flag):
-            return self.shards.ranges(map(self.order.locate, positions))
-
-    def _load(self, reader: Any, shard: int, index: int, rng: np.random.RandomState | None) -> Any:
-        name, members = self.shards.read(shard, index)
-        try:
-            return reader.sample(self.name, members, rng)
-        except Rejected as rejected:
-            raise Rejected(rejected.reason, f"{name}: {rejected.detail}") from None
-
-    def training_samples(self, reader: Any, positions: Iterable[int], tally: Tally) -> list[Any]:
-        """One sample for each position; unusable ones are replaced."""
-        with blame(self.flag):
-            return [draw(self.order, p, lambda *where: self._load(reader, *where), tally) for p in positions]
-
-    def held_out_samples(self, reader: Any, positions: Iterable[int], tally: Tally) -> list[Any]:
-        """Unusable samples are left out, so that none counts twice."""
-        samples = []
-        for position in positions:
-            try:
-                samples.append(self._load(reader, *self.order.locate(position), None))
-                tally.counts["samples"] += 1
-            except Rejected as rejected:
-                tally.reject(rejected)
-        return samples
+    def batch(
+        self, samples: Sequence[Sequence[Sample]], tally: Tally, names: Sequence[str] = ORIGINAL_STREAMS
+    ) -> batches.Batch:
+        for group in samples:
+            tally.counts["cut_rows"] += len([sample for sample in group if sample.cut])
+        return batches.for_loss(samples, self.vocabulary.image, self.image_size, self.packed, names)
 
 
 @dataclass
@@ -108,7 +209,56 @@ class BatchBuilder:
     training: bool
 
     def __call__(self, positions: Sequence[range]) -> tuple[batches.Batch, Tally]:
-        tally, read = Tally(), Stream.training_samples if self.training else Stream.held_out_samples
-        with files.reading_ahead(r for stream, mine in zip(self.streams, positions) for r in stream.ranges(mine)):
-            samples = [read(stream, self.reader, mine, tally) for stream, mine in zip(self.streams, positions)]
-        return self.reader.batch(samples, tally), tally
+        ranges = []
+        for stream, mine in zip(self.streams, positions):
+            ranges += stream.ranges(mine)
+        tally = Tally()
+        samples = []
+        with files.reading_ahead(ranges):
+            for stream, mine in zip(self.streams, positions):
+                if self.training:
+                    samples.append(stream.training_samples(self.reader, mine, tally))
+                else:
+                    samples.append(stream.held_out_samples(self.reader, mine, tally))
+        names = [stream.name for stream in self.streams]
+        return self.reader.batch(samples, tally, names), tally
+
+
+class ModelInput(NamedTuple):
+    """What the batches must fit."""
+
+    vocabulary: Any  # a Vocabulary, or the grounded model's Marks
+    image_size: int
+    packed: bool  # the language model takes all samples as one row
+    context: int  # the language model's positions
+
+
+def builder(
+    cfg: AnyConfig, table: Mapping[str, StreamKind], streams: list[Stream], model: ModelInput, training: bool
+) -> BatchBuilder:
+    rules = DocumentRules(
+        threshold=cfg.mmc4_textsim_threshold,
+        matching=cfg.mmc4_matching,
+        min_image_bytes=cfg.mmc4_min_image_bytes,
+        min_images=cfg.mmc4_min_num_images,
+        max_images=cfg.mmc4_max_num_images,
+        max_tokens=cfg.mmc4_max_tokens,
+        drop_single=cfg.mmc4_drop_single,
+    )
+    reader = Reader(
+        model.vocabulary,
+        model.image_size,
+        model.packed,
+        caption_tokens=cfg.laion_max_tokens,
+        text_tokens=cfg.pile_max_tokens,
+        rules=rules,
+        flip=cfg.flip,
+        cfg=cfg,
+    )
+    for stream in streams:
+        flag = f"{stream.name}_max_tokens"
+        max_tokens = getattr(cfg, flag)
+        if max_tokens > model.context:
+            raise UserError(f"--{flag} {max_tokens} is more than the {model.context} positions of {cfg.lm_path}")
+        reader.add_stream(stream.name, table[stream.name].read, max_tokens)
+    return BatchBuilder(streams, reader, training)

@@ -1,27 +1,32 @@
-"""The grounded model's streams and batches. Row r is packed from a fixed run of sample positions, so it needs no state.
+"""The grounded model's batches. Row r is packed from a fixed run of sample positions, so the order needs no state.
 
-N tokens in all, I images, P patches, R regions, Q queries, K boxes of a query, M targets.
+Shapes: N tokens in all, I images, R regions, Q queries, K boxes of a query, M targets.
 """
 
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 
 from ..batching import crops
 from ..batching.order import Tally, generator
 from ..batching.packing import Runs, join
-from ..errors import Rejected
-from ..flamingo.samples import IGNORE
-from ..flamingo.streams import Stream, text_member
+from ..errors import Rejected, UserError
+from ..flamingo.batches import runs_by_stream
+from ..flamingo.samples import IGNORE, text_member
+from ..flamingo.streams import ModelInput, Stream
 from ..formats import files, images
-from .samples import PREVISUAL, VISUAL, Marked, Writer
+from ..run.fields import AnyConfig
+from .samples import PREVISUAL, VISUAL, Marked, Query, Relation, Style, Writer
+
+USUAL_CAPTION = 24  # tokens, for the default of --samples_per_row
 
 
 class Regions(NamedTuple):
@@ -30,7 +35,7 @@ class Regions(NamedTuple):
 
 
 class Queries(NamedTuple):
-    places: Tensor  # (Q,), in ids.flatten()
+    places: Tensor  # (Q,): indices into ids.flatten()
     image_of: Tensor  # (Q,)
     targets: Tensor  # (Q, K, 4); zeros as padding
 
@@ -41,69 +46,110 @@ class Rows(NamedTuple):
     earliest: Tensor | None  # (N,): the first position that each token attends to, if any is not 0
     sequences: list[Runs]  # if packed, the rows of each stream
     images: Tensor  # (I, 3, size, size), uint8
-    slots: Tensor  # where the images' patches go, and then the regions' vectors
+    slots: Tensor  # where the images' patches go, and then the regions' vectors, as indices into ids.flatten()
     regions: Regions
     queries: list[Queries]  # the visual ones, and the previsual ones
-    related: Regions  # subjects and objects in turn
-    relations: Tensor  # their classes
-    predictors: Tensor  # (M,)
+    related: Regions  # each relation's subject and then its object
+    relations: Tensor  # the relations' classes
+    predictors: Tensor  # (M,): the tokens that predict a target, as indices into ids.flatten()
     targets: Tensor  # (M,)
-    streams: Tensor  # (streams, M) one-hot: whose target it is
+    streams: Tensor  # (streams, M), one-hot: the stream that each target is from
     shares: Tensor  # (M,): one over the number of targets in its row
-    tokens: Tensor  # (streams,)
+    tokens: Tensor  # (streams,): how many each has
+    names: tuple[str, ...] = ()  # of the streams
 
 
-def _regions(found: Sequence[tuple[int, np.ndarray]]) -> Regions:
-    corners = np.array([box for _, box in found], np.float32).reshape(-1, 4)
-    return Regions(join([np.array([image]) for image, _ in found]), torch.from_numpy(corners))
+def _integers(values: Sequence[int]) -> Tensor:
+    return torch.tensor(values, dtype=torch.int64)
 
 
-def lay_out(streams: Sequence[Sequence[Marked]], size: int, patches: int, region_slots: int, packed: bool) -> Rows:
-    rows = [row for group in streams for row in group] or [Marked([0], [IGNORE], [0])]
+def _regions(image_of: Sequence[int], boxes: Sequence[np.ndarray]) -> Regions:
+    corners = np.array(boxes, np.float32).reshape(-1, 4)
+    return Regions(_integers(image_of), torch.from_numpy(corners))
+
+
+def _related(relations: Sequence[Relation]) -> Regions:
+    image_of = []
+    boxes = []
+    for relation in relations:
+        image_of += [relation.image, relation.image]
+        boxes += [relation.subject_box, relation.object_box]
+    return _regions(image_of, boxes)
+
+
+def _queries(queries: Sequence[Query], kind: int) -> Queries:
+    asked = [query for query in queries if query.kind == kind]
+    most_boxes = max((len(query.boxes) for query in asked), default=1)
+    targets = np.zeros((len(asked), most_boxes, 4), np.float32)
+    for number, query in enumerate(asked):
+        targets[number, : len(query.boxes)] = query.boxes
+    places = _integers([query.place for query in asked])
+    image_of = _integers([query.image for query in asked])
+    return Queries(places, image_of, torch.from_numpy(targets))
+
+
+def lay_out(
+    streams: Sequence[Sequence[Marked]],
+    size: int,
+    patches: int,
+    region_slots: int,
+    packed: bool,
+    names: Sequence[str] = ("laion", "pile"),
+) -> Rows:
+    """One batch from the rows of all streams. `names` are the streams' names, in order."""
+    rows = [row for group in streams for row in group]
+    group_sizes = [len(group) for group in streams]
+    if not rows:  # every rank must run the model, so it gets one token that has no target
+        rows = [Marked(ids=[0], labels=[IGNORE], earliest=[0])]
+        group_sizes = [1]
     lengths = np.array([len(row.ids) for row in rows])
-    starts = lengths.cumsum() - lengths if packed else np.arange(len(rows)) * lengths.max()
-    shape = (1, int(lengths.sum())) if packed else (len(rows), int(lengths.max()))
-    whole, predictors, targets = Marked(), [], []
-    for start, row in zip(starts, rows):
-        whole.add([0] * (start - len(whole.ids)))
+    widths = lengths if packed else np.full_like(lengths, lengths.max())  # with their padding
+    shape = (1, -1) if packed else (len(rows), -1)
+
+    whole = Marked()  # all rows, end to end
+    predictors = []
+    targets = []
+    for row, width in zip(rows, widths):
+        next_labels = np.array(row.labels[1:], np.int64)
+        scored = np.flatnonzero(next_labels != IGNORE)
+        predictors.append(len(whole.ids) + scored)
+        targets.append(next_labels[scored])
         whole.extend(row)
-        predictors.append(start + np.flatnonzero(np.array(row.labels[1:]) != IGNORE))
-        targets.append(np.array(row.labels)[1 + predictors[-1] - start])
-    whole.add([0] * (shape[0] * shape[1] - len(whole.ids)))
-    queries = []
-    for kind in (VISUAL, PREVISUAL):
-        asked = [query for query in whole.queries if query[2] == kind]
-        padded = np.zeros((len(asked), max((len(found) for *_, found in asked), default=1), 4), np.float32)
-        for number, (*_, found) in enumerate(asked):
-            padded[number, : len(found)] = found
-        places, image_of = (join([np.array([query[i]]) for query in asked]) for i in range(2))
-        queries.append(Queries(places, image_of, torch.from_numpy(padded)))
-    bounds, counts = np.cumsum([0, *map(len, streams)]), list(map(len, targets))
-    groups = [(a, b) for a, b in zip(bounds, bounds[1:]) if a < b] or [(0, 1)]
-    stream_of = torch.from_numpy(np.arange(len(rows)).repeat(counts))
-    blank = [np.zeros((3, size, size), np.uint8)]  # every rank must run the tower
+        whole.add([0] * (width - len(row.ids)))
+
+    target_counts = _integers([len(row_targets) for row_targets in targets])
+    stream_of_row = torch.arange(len(group_sizes)).repeat_interleave(_integers(group_sizes))
+    stream_of_target = stream_of_row.repeat_interleave(target_counts)  # (M,)
+    patch_slots = [image.place + np.arange(patches) for image in whole.images]
+    box_slots = [region.place + np.arange(region_slots) for region in whole.regions]
+    pixels = [image.pixels for image in whole.images]
+    if not pixels:  # every rank must run the tower
+        pixels = [np.zeros((3, size, size), np.uint8)]
     return Rows(
         ids=torch.tensor(whole.ids).view(shape),
-        positions=join([np.arange(n if packed else shape[1]) for n in lengths]).view(shape),
+        positions=join([np.arange(width) for width in widths]).view(shape),
         earliest=join([np.array(row.earliest) for row in rows]) if any(whole.earliest) else None,
-        sequences=[Runs.of(lengths[a:b], int(starts[a])) for a, b in groups] if packed else [],
-        images=torch.from_numpy(np.stack([pixels for _, pixels in whole.images] or blank)),
-        slots=join(
-            [p + np.arange(patches) for p, _ in whole.images] + [r[0] + np.arange(region_slots) for r in whole.regions]
-        ),
-        regions=_regions([region[1:] for region in whole.regions]),
-        queries=queries,
-        related=_regions([(image, box) for image, *pair, _ in whole.relations for box in pair]),  # type: ignore[misc]
-        relations=join([np.array([relation[-1]]) for relation in whole.relations]),
+        sequences=runs_by_stream(lengths, group_sizes) if packed else [],
+        images=torch.from_numpy(np.stack(pixels)),
+        slots=join(patch_slots + box_slots),
+        regions=_regions([region.image for region in whole.regions], [region.box for region in whole.regions]),
+        queries=[_queries(whole.queries, VISUAL), _queries(whole.queries, PREVISUAL)],
+        related=_related(whole.relations),
+        relations=_integers([relation.label for relation in whole.relations]),
         predictors=join(predictors),
         targets=join(targets),
-        streams=(stream_of >= torch.tensor(bounds[:-1, None])) & (stream_of < torch.tensor(bounds[1:, None])),
-        shares=1 / torch.tensor(counts).repeat_interleave(torch.tensor(counts)),
-        tokens=torch.tensor([float(sum(len(row.ids) for row in group)) for group in streams]),
+        streams=stream_of_target == torch.arange(len(streams))[:, None],
+        shares=1 / target_counts.repeat_interleave(target_counts),
+        tokens=torch.tensor([_token_count(group) for group in streams], dtype=torch.float32),
+        names=tuple(names[: len(streams)]),
     )
 
 
-def squash(image: Any, size: int) -> np.ndarray:
+def _token_count(rows: Sequence[Marked]) -> int:
+    return sum(len(row.ids) for row in rows)
+
+
+def squash(image: Image.Image, size: int) -> np.ndarray:
     """(3, size, size). The whole image, so that boxes need not move."""
     return crops.resize(image, size).transpose(2, 0, 1)
 
@@ -114,51 +160,99 @@ class RowBuilder:
 
     streams: list[Stream]
     writer: Writer
-    size: int
+    size: int  # of an image's side
     packed: bool
     per_row: dict[str, int]  # sample positions in a row, by stream
-    instruct: bool
+    instruct: bool  # the stream with images holds conversations, not captions
     relation_classes: int  # 0 to ignore relations
     training: bool
 
     def sample(self, stream: str, members: dict[str, bytes], rng: np.random.RandomState | None) -> Marked:
+        """From a shard's record to a sample. `rng` is None for a held-out one."""
         if stream == "pile":
             return self.writer.document(text_member(members, "txt"))
         if "boxes.pyd" in members and "json" not in members:
             raise Rejected("missing_member", "pickled boxes are never read here; see `python -m data.convert_grounded`")
-        has_image = not self.instruct or any(extension in members for extension in images.EXTENSIONS)
-        pixels = squash(images.decode(images.among(members), self.size), self.size) if has_image else None
-        rng = rng or generator(sum(map(len, members.values())))  # held out: the same forms every time
+        pixels = None
+        if not self.instruct or any(extension in members for extension in images.EXTENSIONS):
+            pixels = squash(images.decode(images.among(members), self.size), self.size)
+        if rng is None:  # its phrases are to take the same forms every time
+            rng = generator(sum(map(len, members.values())))
         try:
-            stated = json.loads(text_member(members, "json")) if self.instruct or "json" in members else {}
             if self.instruct:
-                return self.writer.conversation(stated, pixels, rng.rand)
-            stated["relations"] = stated.get("relations", []) if self.relation_classes else []
-            if any(not 0 <= label < self.relation_classes for *_, label in stated["relations"]):
-                raise ValueError(f"a relation's class is not below --relation_classes {self.relation_classes}")
+                return self.writer.conversation(json.loads(text_member(members, "json")), pixels, rng.rand)
+            stated = self._caption_json(members)
             return self.writer.caption(text_member(members, "txt"), stated, pixels, rng.rand)
         except (KeyError, IndexError) as error:
             raise Rejected("bad_json", f"no field or phrase {error}") from None
         except (TypeError, ValueError, AttributeError, RecursionError) as error:
             raise Rejected("bad_json", str(error)) from None
 
-    def _training_row(self, stream: Stream, number: int, tally: Tally) -> Marked:
+    def _caption_json(self, members: dict[str, bytes]) -> dict[str, Any]:
+        stated = json.loads(text_member(members, "json")) if "json" in members else {}
+        if not self.relation_classes:
+            stated["relations"] = []
+        for *_, label in stated.get("relations", []):
+            if not 0 <= label < self.relation_classes:
+                raise ValueError(f"a relation's class is not below --relation_classes {self.relation_classes}")
+        return stated
+
+    def _drawn(self, stream: Stream, positions: range, tally: Tally) -> Iterator[Marked]:
+        """One at a time, so that nothing is read once the row is full."""
+        for position in positions:
+            yield from stream.training_samples(self, [position], tally)
+
+    def _training_rows(self, stream: Stream, numbers: range, tally: Tally) -> list[Marked]:
         count = self.per_row[stream.name]
-        samples = (stream.training_samples(self, [number * count + i], tally)[0] for i in range(count))
-        row, kept = self.writer.pack(samples, stream.name == "pile")
-        tally.counts["filtered_no_room"] += count - kept
-        return row
+        rows = []
+        with files.reading_ahead(stream.ranges(range(numbers.start * count, numbers.stop * count))):
+            for number in numbers:
+                samples = self._drawn(stream, range(number * count, (number + 1) * count), tally)
+                row, kept = self.writer.pack(samples, is_text=stream.name == "pile")
+                tally.counts["filtered_no_room"] += count - kept
+                rows.append(row)
+        return rows
+
+    def _held_out_rows(self, stream: Stream, numbers: range, tally: Tally) -> list[Marked]:
+        """A row for each sample, so that none is dropped."""
+        rows = []
+        with files.reading_ahead(stream.ranges(numbers)):
+            for sample in stream.held_out_samples(self, numbers, tally):
+                row, _ = self.writer.pack([sample], is_text=stream.name == "pile")
+                rows.append(row)
+        return rows
 
     def __call__(self, numbers: Sequence[range]) -> tuple[Rows, Tally]:
-        """Held-out samples get a row each, so that none is dropped."""
-        tally, streams = Tally(), []
+        read_rows = self._training_rows if self.training else self._held_out_rows
+        tally = Tally()
+        groups = []
         for stream, mine in zip(self.streams, numbers):
-            count = self.per_row[stream.name] if self.training else 1
-            with files.reading_ahead(stream.ranges(range(mine.start * count, mine.stop * count))):
-                if self.training:
-                    streams.append([self._training_row(stream, number, tally) for number in mine])
-                else:
-                    samples = stream.held_out_samples(self, mine, tally)
-                    streams.append([self.writer.pack([sample], stream.name == "pile")[0] for sample in samples])
-        tally.counts["cut_rows"] += sum(row.cut for group in streams for row in group)
-        return lay_out(streams, self.size, self.writer.patches, self.writer.style.region_slots, self.packed), tally
+            rows = read_rows(stream, mine, tally)
+            tally.counts["cut_rows"] += len([row for row in rows if row.cut])
+            groups.append(rows)
+        names = [stream.name for stream in self.streams]
+        batch = lay_out(groups, self.size, self.writer.patches, self.writer.style.region_slots, self.packed, names)
+        return batch, tally
+
+
+def row_builder(
+    cfg: AnyConfig, streams: list[Stream], model: ModelInput, style: Style, patches: int, training: bool
+) -> RowBuilder:
+    """`patches` is the number that an image has."""
+    opening = patches + 3  # with the start of the text, <image> and <endofimage>
+    if not opening + 1 < cfg.max_length <= model.context:
+        raise UserError(f"--max_length must be above {opening + 1}, for an image, and at most the LM's {model.context}")
+    limit = cfg.max_length - 1  # an end of text follows
+    captions = cfg.samples_per_row or max(1, limit // (opening + USUAL_CAPTION))
+    per_row = {"laion": 1 if cfg.single else captions, "pile": cfg.texts_per_row}
+    for stream in streams:
+        if stream.name not in per_row:
+            raise UserError(
+                f"--{stream.flag}: the grounded model reads only laion and pile. In data/grounded/batches.py, "
+                f"give {stream.name!r} a case in RowBuilder.sample and an entry in per_row"
+            )
+    writer = Writer(model.vocabulary, style, patches, limit)
+    relation_classes = cfg.relation_classes if cfg.relation else 0
+    return RowBuilder(
+        streams, writer, model.image_size, model.packed, per_row, cfg.instruct, relation_classes, training
+    )

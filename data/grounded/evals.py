@@ -1,10 +1,10 @@
-"""The grounded model's benchmarks: the files of RefCOCO, ARO and Cola, and their scores, all out of 100."""
+"""The grounded model's benchmarks: the files of RefCOCO, VQA, ARO and Cola, and their scores, all out of 100."""
 
 from __future__ import annotations
 
 import base64
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -12,82 +12,116 @@ from PIL import Image
 
 from .. import boxes, scores
 from ..batching.order import subset
-from ..errors import UserError
+from ..errors import UserError, blame
+from ..flamingo.evals import PICTURED, image_finder
 from ..formats import files, images, layouts, taskfiles, text
 from ..run import pictures
+from ..run.fields import AnyConfig
 
-ARTICLES = "a an the one two three four five six seven eight nine ten several some".split()
+NUMBER_WORDS = ["one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten"]
+ARTICLES = ["a", "an", "the", *NUMBER_WORDS, "several", "some"]
 
 
 class Item(NamedTuple):
     images: list[Any]  # URLs, or the files' content
     texts: list[str]
     truth: Any = None  # RefCOCO: [x, y, width, height] in pixels. VQA: the human answers
-    crop: Sequence[float] | None = None
+    crop: Sequence[float] | None = None  # [x, y, width, height]: the part of each image that is shown
     id: Any = None
 
     def open(self) -> list[Image.Image]:
         found = [images.read(image) if isinstance(image, str) else images.decode(image) for image in self.images]
-        x, y, width, height = self.crop or (0, 0, 0, 0)
-        return [image.crop((x, y, x + width, y + height)) for image in found] if self.crop else found
+        if not self.crop:
+            return found
+        x, y, width, height = self.crop
+        return [image.crop((x, y, x + width, y + height)) for image in found]
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# Reading
 
 
 def read_refcoco(url: str, finder: layouts.ImageFinder | None) -> list[Item]:
     """The original's TSV of id, image id, text, corners and base64 image; or what data.convert_tasks writes."""
     if text.is_json(url):
-        entries = taskfiles.read([url], ["image", "text", "bbox"], {"": finder.folders[0] if finder else ""})
+        image_folder = finder.folders[0] if finder else ""
+        entries = taskfiles.read([url], ["image", "text", "bbox"], {"": image_folder})
         return [Item(entry["urls"], [entry["text"]], entry["bbox"], id=entry.get("ref_id")) for entry in entries]
     items = []
     for number, line in text.read_lines(url):
-        if line.strip():
-            try:
-                name, _, phrase, corners, image = (cell.strip(' "') for cell in line.strip().split("\t"))
-                x1, y1, x2, y2 = map(float, corners.split(","))
-                items.append(Item([base64.urlsafe_b64decode(image)], [phrase], [x1, y1, x2 - x1, y2 - y1], id=name))
-            except ValueError:
-                raise UserError(
-                    f"{url}, line {number}: expected id, image id, text, x1,y1,x2,y2 and base64, between tabs"
-                ) from None
+        if not line.strip():
+            continue
+        try:
+            items.append(_refcoco_item(line))
+        except ValueError:
+            expected = "id, image id, text, x1,y1,x2,y2 and base64, between tabs"
+            raise UserError(f"{url}, line {number}: expected {expected}") from None
     return items
 
 
+def _refcoco_item(line: str) -> Item:
+    name, _, phrase, corners, image = [cell.strip(' "') for cell in line.strip().split("\t")]
+    x1, y1, x2, y2 = map(float, corners.split(","))
+    return Item([base64.urlsafe_b64decode(image)], [phrase], [x1, y1, x2 - x1, y2 - y1], id=name)
+
+
 def expression_forms(phrase: str) -> tuple[str, str]:
-    """As it opens a text, and as it follows "There is"."""
+    """A referring expression as it opens a text, and as it follows "There is"."""
     phrase = phrase.rstrip(".").strip().replace('"', "")
-    return phrase.capitalize(), (" " if phrase.lower().split(" ")[0] in ARTICLES else " a ") + phrase.lower()
+    lower = phrase.lower()
+    has_article = lower.split(" ")[0] in ARTICLES
+    following = f" {lower}" if has_article else f" a {lower}"
+    return phrase.capitalize(), following
 
 
 def read_aro(url: str, finder: layouts.ImageFinder | None) -> list[Item]:
     """ARO's visual_genome_relation.json. The texts are A, R and B of "the A is R the B"."""
-    items, finder = [], finder or layouts.ImageFinder.beside(url)
+    finder = finder or layouts.ImageFinder.beside(url)
+    items = []
     for where, row in text.read_records(url):
-        parts = re.fullmatch(r"the (.+?) is (.+) the (.+)", str(row.get("true_caption")).strip().rstrip("."))
-        crop = [row.get(f"bbox_{side}") for side in "xywh"]
-        if not parts or not boxes.is_box(crop) or min(crop[2:]) < 1 or not isinstance(row.get("image_path"), str):  # type: ignore[type-var,operator]
+        caption = str(row.get("true_caption")).strip().rstrip(".")
+        parts = re.fullmatch(r"the (.+?) is (.+) the (.+)", caption)
+        crop: list[Any] = [row.get(key) for key in ("bbox_x", "bbox_y", "bbox_w", "bbox_h")]
+        has_crop = boxes.is_box(crop) and min(crop[2:]) >= 1
+        if not (parts and has_crop and isinstance(row.get("image_path"), str)):
             raise UserError(f'{where}: expected image_path, bbox_x, _y, _w, _h and a true_caption "the A is R the B"')
-        items.append(Item([finder.find(row["image_path"], url)], list(parts.groups()), crop=crop))  # type: ignore[arg-type]
+        items.append(Item([finder.find(row["image_path"], url)], list(parts.groups()), crop=crop))
     return items
+
+
+def _is_cola_entry(entry: Any) -> bool:
+    if not (isinstance(entry, list) and len(entry) == 4 and all(isinstance(cell, str) for cell in entry)):
+        return False
+    for caption in entry[1::2]:
+        parts = [part for part in caption.split("#") if part.strip()]
+        if len(parts) != 3:
+            return False
+    return True
 
 
 def read_cola(url: str, finder: layouts.ImageFinder | None) -> list[Item]:
     """A list of [image, caption, image, caption]. A caption is `attributes noun # relation # attributes noun`."""
-    content, items, finder = text.read_json(url), [], finder or layouts.ImageFinder.beside(url)
-    row: Any
-    for number, row in enumerate(content if isinstance(content, list) else [None], 1):
-        is_texts = isinstance(row, list) and len(row) == 4 and all(isinstance(cell, str) for cell in row)
-        if not is_texts or any(len([part for part in cell.split("#") if part.strip()]) != 3 for cell in row[1::2]):
-            raise UserError(
-                f"{url}, entry {number}: expected [image, caption, image, caption], as in `red cup # on # table`"
-            )
-        items.append(Item([finder.find(files.basename(name), url) for name in row[::2]], row[1::2]))
+    content = text.read_json(url)
+    entries = content if isinstance(content, list) else [content]
+    finder = finder or layouts.ImageFinder.beside(url)
+    items = []
+    for number, entry in enumerate(entries, 1):
+        if not _is_cola_entry(entry):
+            expected = "[image, caption, image, caption], as in `red cup # on # table`"
+            raise UserError(f"{url}, entry {number}: expected {expected}")
+        urls = [finder.find(files.basename(name), url) for name in entry[::2]]
+        items.append(Item(urls, texts=entry[1::2]))
     return items
 
 
 def read_vqa(urls: Sequence[str], finder: layouts.ImageFinder | None) -> list[Item]:
-    return [
-        Item([item.image], [item.question], item.answers, id=item.id)
-        for item in layouts.read_vqa(urls[0], urls[1], finder)
-    ]
+    questions, annotations = urls
+    found = layouts.read_vqa(questions, annotations, finder)
+    return [Item([item.image], [item.question], item.answers, id=item.id) for item in found]
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# Scoring and saving. An answer is what the script's function for that benchmark returns.
 
 
 def score_refcoco(items: Sequence[Item], answers: Sequence[dict[str, Any]]) -> dict[str, float]:
@@ -98,32 +132,44 @@ def score_refcoco(items: Sequence[Item], answers: Sequence[dict[str, Any]]) -> d
         return 100 * fmean(boxes.iou(box, item.truth) >= 0.5 for box, item in zip(found, items))
 
     own = [answer["corners"] for answer in answers]
+    shuffled = [own[number] for number in subset(len(own), 0)]
     return {
         "refcoco_accuracy": accuracy(own),
-        "refcoco_accuracy_chance": accuracy([own[i] for i in subset(len(own), 0)]),
+        "refcoco_accuracy_chance": accuracy(shuffled),
         "refcoco_accuracy_whole_image": accuracy([[0, 0, 1, 1]] * len(own)),
     }
 
 
 def score_aro(_: Sequence[Item], answers: Sequence[dict[str, Any]]) -> dict[str, float]:
-    return {f"aro_top{k}": 100 * fmean(answer["rank"] < k for answer in answers) for k in (1, 5)}
+    ranks = [answer["rank"] for answer in answers]  # from 0
+    return {"aro_top1": 100 * fmean(rank < 1 for rank in ranks), "aro_top5": 100 * fmean(rank < 5 for rank in ranks)}
 
 
 def score_cola(_: Sequence[Item], answers: Sequence[dict[str, Any]]) -> dict[str, float]:
-    fits = (answer["fit"] for answer in answers)  # [caption][image]
-    return {"cola_accuracy": 100 * fmean(fit[0][0] > fit[0][1] and fit[1][1] > fit[1][0] for fit in fits)}
+    """A pair is right if each caption fits its own image better than the other one."""
+    right = []
+    for answer in answers:
+        (first_own, first_other), (second_other, second_own) = answer["fit"]  # by caption, then by image
+        right.append(first_own > first_other and second_own > second_other)
+    return {"cola_accuracy": 100 * fmean(right)}
 
 
 def score_vqa(items: Sequence[Item], answers: Sequence[dict[str, Any]]) -> dict[str, float]:
-    return {"vqa_accuracy": 100 * fmean(scores.vqa_accuracy(a["answer"], i.truth) for a, i in zip(answers, items))}
+    each = [scores.vqa_accuracy(answer["answer"], item.truth) for answer, item in zip(answers, items)]
+    return {"vqa_accuracy": 100 * fmean(each)}
 
 
 def save(name: str, items: Sequence[Item], answers: Sequence[dict[str, Any]], folder: str) -> None:
+    """All answers and, for RefCOCO, a picture of the first few."""
     text.write_json(files.join(folder, f"{name}.json"), answers)
-    if name == "refcoco":
-        drawn = [(item.open()[0], boxes.from_corners(a["corners"], *a["size"])) for item, a in zip(items[:12], answers)]
-        cells = [(pictures.with_boxes(image, [box]), item.texts[0]) for (image, box), item in zip(drawn, items)]
-        files.write_bytes(files.join(folder, "refcoco.png"), pictures.sheet(cells))
+    if name != "refcoco":
+        return
+    cells = []
+    for item, answer in zip(items[:PICTURED], answers):
+        (image,) = item.open()
+        box = boxes.from_corners(answer["corners"], *answer["size"])
+        cells.append((pictures.with_boxes(image, [box]), item.texts[0]))
+    files.write_bytes(files.join(folder, "refcoco.png"), pictures.sheet(cells))
 
 
 def save_sample(record: dict[str, Any], shown: Sequence[Image.Image], folder: str) -> None:
@@ -132,14 +178,44 @@ def save_sample(record: dict[str, Any], shown: Sequence[Image.Image], folder: st
     for image in shown:
         cells = [(image, record["text"])]
         for phrase in record["phrases"]:
-            found = [boxes.from_corners(box, 1, 1) for box in phrase["boxes"]]
-            cells.append((pictures.with_boxes(image, found), record["text"][slice(*phrase["span"])]))
+            start, end = phrase["span"]
+            found = [boxes.from_corners(box, 1, 1) for box in phrase["boxes"]]  # they are in pixels already
+            cells.append((pictures.with_boxes(image, found), record["text"][start:end]))
         files.write_bytes(files.join(folder, "sample.png"), pictures.sheet(cells, 4, 300))
 
 
-BENCHMARKS: dict[str, Any] = {
-    "refcoco": (read_refcoco, score_refcoco),
-    "vqa": (read_vqa, score_vqa),
-    "aro": (read_aro, score_aro),
-    "cola": (read_cola, score_cola),
+# ---------------------------------------------------------------------------------------------------------------------
+# Opening
+
+
+class Benchmark(NamedTuple):
+    read: Callable[..., list[Item]]
+    score: Callable[..., dict[str, float]]
+
+
+BENCHMARKS = {  # each is named by a flag --eval_<name>
+    "refcoco": Benchmark(read_refcoco, score_refcoco),
+    "vqa": Benchmark(read_vqa, score_vqa),
+    "aro": Benchmark(read_aro, score_aro),
+    "cola": Benchmark(read_cola, score_cola),
 }
+
+
+def open_benchmarks(cfg: AnyConfig) -> list[tuple[str, list[Item]]]:
+    """(name, the items to answer) for the benchmarks that the flags name."""
+    finder = image_finder(cfg)
+    has_detector = cfg.add_visual_token and not cfg.no_previsual
+    opened = []
+    for name, benchmark in BENCHMARKS.items():
+        flag = f"eval_{name}"
+        if not getattr(cfg, flag):
+            continue
+        with blame(flag):
+            items = benchmark.read(getattr(cfg, flag), finder)
+            if not items:
+                raise UserError("the file has no entries")
+        if name in ("aro", "cola") and not has_detector:
+            raise UserError(f"--{flag} needs a model with a detector (--add_visual_token)")
+        chosen = [items[number] for number in subset(len(items), cfg.eval_samples)]
+        opened.append((name, chosen))
+    return opened

@@ -25,15 +25,13 @@ def language_model(width, depth, tables):
 
 def presets():
     """(name, trained parameters, frozen ones)."""
+    perceiver = count(flamingo.Perceiver(1024, 6, 64))
     for name, width, depth, tables in [("3b", 2048, 24, 1), ("4b", 2560, 32, 2), ("9b", 4096, 32, 1)]:
-        gated = depth // flamingo.PRESETS[name]["cross_attn_every_n_layers"] * count(flamingo.GatedBlock(width, 1024))
-        yield (
-            f"Flamingo `{name}`",
-            gated + count(flamingo.Perceiver(1024, 6, 64)),
-            VIT_L + language_model(width, depth, tables),
-        )
+        gated_blocks = depth // flamingo.PRESETS[name]["cross_attn_every_n_layers"]
+        trained = perceiver + gated_blocks * count(flamingo.GatedBlock(width, 1024))
+        yield f"Flamingo `{name}`", trained, VIT_L + language_model(width, depth, tables)
     for name, width, depth in [("1.4b", 2048, 24), ("2.8b", 2560, 32)]:
-        added = count(flamingo.Detector(width, 256)) + 1024 * width
+        added = count(flamingo.Detector(width, 256)) + 1024 * width  # with the projector
         yield f"Grounded `{name}`", VIT_L + language_model(width, depth, 2) + added, 0
     for name in ("base", "large", "huge"):
         yield f"MAE `{name}`", count(mae.MaskedAutoencoder(mae.Config(**mae.PRESETS[name]))), 0
@@ -42,25 +40,30 @@ def presets():
     yield "LoRA `e2e`", 24 * 2 * 2 * 4 * 1024, language_model(1024, 24, 1)
 
 
-def sizes(values):
+def gigabytes(values):
     return " / ".join(f"{value / 1e9:.3g}" for value in values)
 
 
+def sent(total):
+    """What a rank sends of bytes that go around a ring, for each number of ranks."""
+    return gigabytes((ranks - 1) / ranks * total for ranks in RANKS)
+
+
 def main():
-    print(
-        "| Preset | Trained; frozen (millions) | Sent, DDP | Sent, FSDP | State, DDP | State, FSDP |\n"
-        + "|---" * 6
-        + "|"
-    )
+    print("| Preset | Trained; frozen (millions) | Sent, DDP | Sent, FSDP | State, DDP | State, FSDP |")
+    print("|---|---|---|---|---|---|")
     with torch.device("meta"):
         for name, trained, frozen in presets():
-            state, shares = 16 * trained + 2 * frozen, [(ranks - 1) / ranks for ranks in RANKS]
-            sent = [
-                sizes(share * total for share in shares)
-                for total in (8 * trained, 4 * (trained + frozen) + 4 * trained)
+            state = 16 * trained + 2 * frozen  # float32 weights, gradients and two moments; frozen weights in bf16
+            cells = [
+                name,
+                f"{trained / 1e6:.4g}; {frozen / 1e6:.0f}",
+                sent(8 * trained),  # float32 gradients, reduced and then gathered
+                sent(4 * (trained + frozen) + 4 * trained),  # bf16 weights gathered twice, and gradients reduced
+                gigabytes([state]),
+                gigabytes(state / ranks for ranks in RANKS),
             ]
-            memory = sizes([state]), sizes(state / ranks for ranks in RANKS)
-            print(f"| {name} | {trained / 1e6:.4g}; {frozen / 1e6:.0f} | {' | '.join([*sent, *memory])} |")
+            print(f"| {' | '.join(cells)} |")
 
 
 if __name__ == "__main__":

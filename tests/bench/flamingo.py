@@ -16,12 +16,14 @@ from pathlib import Path
 
 import compare  # first: it puts the repository on the path
 import numpy as np
+import steps
 import torch
 
 import common
 import train_flamingo as flamingo
+from data.batching import loader
 from data.errors import UserError
-from data.flamingo import batches, samples as sequences
+from data.flamingo import batches, original, samples
 from data.formats import weights
 
 SLOTS, DOCUMENT = 6, 256
@@ -57,9 +59,9 @@ def write_models(folder):
     tokenizer.save_pretrained(f"{folder}/lm")
     if not HAS_OPEN_CLIP:
         hf.ViTModel(hf.ViTConfig(patch_size=32)).save_pretrained(f"{folder}/vision")
-    model, _ = flamingo.build_model(configure(folder), flamingo.Start())
+    model, _ = flamingo.build_model(configure(folder), common.Start())
     state = {name: torch.full_like(p, 0.1) if name.endswith("_gate") else p for name, p in model.named_parameters()}
-    torch.save(flamingo.openflamingo.export_weights(state, model.layout), f"{folder}/start.pt")
+    torch.save(original.export_weights(state, model.layout), f"{folder}/start.pt")
     return model.vocabulary.eoc, model.vocabulary.image, model.vocabulary.eos, model.vision.mean, model.vision.std
 
 
@@ -80,19 +82,19 @@ def ours(folder, case, tokens, args):
     cfg = configure(folder, f"--init={folder}/start.pt")
     with common.processes(args.device) as device:
         model, _ = flamingo.build_model(cfg, flamingo.find_start(cfg))
-    parallel = common.parallelize(model, model.blocks(), cfg, device)
+    common.parallelize(model, model.blocks(), cfg, device)
     optimizer, progress = flamingo.make_optimizer(model, cfg), common.Progress()
     data = [draw(case, number, *tokens) for number in range(args.rounds + 1)]
 
     def update(number):
         captions, documents = data[number]
         streams = [
-            [sequences.Sample(ids, np.where(ids == image, -100, ids), pixels) for ids, pixels in captions],
-            [sequences.Sample(ids, sequences.interleaved_labels(ids, image, eoc), pixels) for ids, pixels in documents],
+            [samples.Sample(ids, np.where(ids == image, -100, ids), pixels) for ids, pixels in captions],
+            [samples.Sample(ids, samples.interleaved_labels(ids, image, eoc), pixels) for ids, pixels in documents],
         ]
-        batch = common.to_device(batches.for_loss(streams, image, 224, model.packed), device)
-        terms = flamingo.accumulate_gradients(parallel, [batch], ["laion", "mmc4"], cfg, 1.0)
-        row = common.update(optimizer, progress, terms, [], lr=cfg.lr, clip=cfg.clip, precision="fp32")
+        batch = loader.to_device(batches.for_loss(streams, image, 224, model.packed), device)
+        terms = steps.backward(model, [batch])
+        row = steps.step(optimizer, progress, terms, cfg.lr, peak=cfg.lr, clip=cfg.clip)
         return [row["loss_laion"], row["loss_mmc4"]]
 
     return update

@@ -15,17 +15,20 @@ from pathlib import Path
 
 import compare  # first: it puts the repository on the path
 import numpy as np
+import steps
 import torch
 import torch.nn.functional as F
 
 import common
 import train_flamingo as flamingo
 from data import shapes
+from data.batching import loader
 from data.batching.order import generator
 from data.formats import weights
 from data.grounded.batches import lay_out
 
-LENGTH, CAPTIONS, NAMES = 900, 3, ["laion", "pile"]
+LENGTH = 900  # tokens in a row
+CAPTIONS = 3  # in a row
 
 
 def write_models(folder):
@@ -66,7 +69,10 @@ class OriginalSchedule(torch.nn.Module):
         self.model = model
         self.class_branch = copy.deepcopy(torch.nn.Sequential(model.detector.blocks, model.detector.objectness))
 
-    def forward(self, rows):
+    def counts(self, rows):
+        return self.model.counts(rows)
+
+    def forward(self, rows, named):
         model, head, patches = self.model, self.model.detector, self.model.see(rows.images)
         h = model.hidden(rows, patches)
         labels = torch.full_like(rows.ids.flatten(), -100).index_copy(0, rows.predictors, rows.targets)
@@ -77,7 +83,9 @@ class OriginalSchedule(torch.nn.Module):
             unused = self.class_branch(stem.mT.unflatten(2, (model.grid, -1))).sum()
             found = head(stem, torch.zeros_like(states[:, 0]))
             total = total + sum(flamingo.detection_losses(*found, queries.targets)) + 0 * unused
-        return surprise, {"det": total}
+        totals = (rows.streams * rows.shares * surprise).sum(1)
+        terms = {name: common.Term(totals[number], over=name) for number, name in enumerate(rows.names)}
+        return {**terms, "det": common.Term(total, over="passes", weight=model.weight_of("det"))}
 
 
 def side(padded, folder, count, with_text, device):
@@ -86,18 +94,19 @@ def side(padded, folder, count, with_text, device):
         f"--arch grounded --preset 1.4b {flags} --laion_shards x --max_length {LENGTH} --precision fp32".split()
     )
     with common.processes(device) as device:  # both sides get our settings for memory and TF32
-        model = flamingo.build_model(cfg, flamingo.Start())[0].to(device)
-    optimizer, progress = flamingo.grounded_optimizer(model, cfg), common.Progress()
-    writer = flamingo.grounded_builder(cfg, model, [], True).writer
+        model = flamingo.build_model(cfg, common.Start())[0].to(device)
+    optimizer, progress = flamingo.make_optimizer(model, cfg), common.Progress()
+    writer = model.builder(cfg, [], training=True).writer
     forward = OriginalSchedule(model) if padded else model
 
     def update(number):
         streams = draw_rows(writer, number, count, with_text)
-        for row in streams[0] if padded else []:
-            row.add([model.vocabulary.slot] * (LENGTH - len(row.ids)))
-        rows = common.to_device(lay_out(streams, 224, writer.patches, 1, packed=not padded), device)
-        terms = flamingo.grounded_gradients(forward, [rows], NAMES, cfg, 1.0)
-        return [common.update(optimizer, progress, terms, [], lr=1e-5, clip=1.0, precision="fp32")["loss"]]
+        if padded:
+            for row in streams[0]:
+                row.add([model.vocabulary.slot] * (LENGTH - len(row.ids)))
+        rows = loader.to_device(lay_out(streams, 224, writer.patches, 1, packed=not padded), device)
+        terms = steps.backward(forward, [rows])
+        return [steps.step(optimizer, progress, terms, lr=1e-5, peak=cfg.lr, clip=1.0)["loss"]]
 
     return update
 

@@ -21,9 +21,9 @@ import train_lora_gpt2
 from data import shapes
 from data.batching.order import Order, generator
 from data.formats import lines, shards
-from data.lora import batches as completions
+from data.lora.batches import Encoder, Table
 from data.lora.samples import Source
-from data.mae import samples as imagesets
+from data.mae.samples import Folder
 
 PNG = shapes.Scene.draw(generator(0)).png()
 
@@ -72,7 +72,7 @@ def open_manifest(folder):
 
 
 def open_images(folder):
-    source = imagesets.Folder(str(folder))
+    source = Folder(str(folder))
     first_sample(source, lambda shard, index: source.read(shard, index, 0))
 
 
@@ -82,7 +82,7 @@ def open_lines(folder):
 
 
 def open_rows(folder):
-    completions.Table(Source(str(folder / "rows.jsonl")), completions.Encoder("unused")).row(0)
+    Table(Source(str(folder / "rows.jsonl")), Encoder("unused")).row(0)
 
 
 def train(folder, steps):

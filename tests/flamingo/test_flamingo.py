@@ -13,14 +13,17 @@ import torch.nn.functional as F
 import transformers
 from harness import Job, column, evaluation, fixture, rows, saved_steps, tensors
 
+import common
 import train_flamingo as flamingo
 from data import convert
 from data.errors import UserError
-from data.flamingo import batches, samples as sequences
+from data.flamingo import batches, evals, samples
+from data.flamingo.demo import DEMO, write_demo
+from data.flamingo.streams import open_held_out
 from data.formats.shards import write_shards
 from data.run import checkpoints
 
-RECIPE, DEMO = harness.RECIPES["flamingo"], flamingo.DEMO
+RECIPE = harness.RECIPES["flamingo"]
 TINY_CLIP = {
     "embed_dim": 8,
     "vision_cfg": {"image_size": 32, "patch_size": 16, "width": 16, "head_width": 8, "layers": 1},
@@ -41,7 +44,7 @@ FAMILIES = {
 @pytest.fixture(scope="module", autouse=True)
 def world():
     if not DEMO.exists():
-        flamingo.write_demo()
+        write_demo()
 
 
 def demo(out_dir, flags="", **options):
@@ -77,8 +80,8 @@ def pixels(seed):
 
 def document(vocabulary, prompt, first_seed=0):
     ids = np.array(vocabulary.encode(vocabulary.parse(prompt)))
-    labels = sequences.interleaved_labels(ids, vocabulary.image, vocabulary.eoc)
-    return sequences.Sample(ids, labels, [pixels(first_seed + i) for i in range(prompt.count("<image>"))])
+    labels = samples.interleaved_labels(ids, vocabulary.image, vocabulary.eoc)
+    return samples.Sample(ids, labels, [pixels(first_seed + i) for i in range(prompt.count("<image>"))])
 
 
 def whole_logits(model, ids, images):
@@ -100,14 +103,14 @@ def test_language_model_families(tmp_path, family):
     vocabulary = model.vocabulary
     assert model.packed == (family in flamingo.PACKABLE)
 
-    text = sequences.plain_text(vocabulary, "a red circle is below a cross", 32)
+    text = samples.plain_text(vocabulary, "a red circle is below a cross", 32)
     known = slice(vocabulary.pretrained_size)
     expected = bare(torch.tensor(text.ids)[None]).logits[0, :, known]
     torch.testing.assert_close(whole_logits(asleep, text.ids, [])[:, known], expected)  # zero gates: the bare model
 
     streams = [
         [
-            sequences.caption(vocabulary, words, pixels(i), 32)
+            samples.caption(vocabulary, words, pixels(i), 32)
             for i, words in enumerate(["a cross", "a red circle above"])
         ],
         [document(vocabulary, "top<image>a cross<|endofchunk|> is<image>a<|endofchunk|>", 5)],
@@ -155,6 +158,24 @@ def test_only_the_connector_and_the_added_rows_train(tmp_path, family, flags, ex
     model = build(tmp_path, *tiny_lm(tmp_path, family), *flags)
     trained = {name.partition(".")[0] for name, p in model.named_parameters() if p.requires_grad}
     assert trained == {"perceiver", "gated", *expected}
+
+
+@torch.no_grad()
+def test_the_connector_computes_what_the_open_flamingo_package_does(tmp_path, open_clip_tower):
+    """The peer builds its model from our export, and gets our logits. This needs no stored goldens."""
+    peer = pytest.importorskip("open_flamingo")
+    model = build(tmp_path, *open_clip_tower, "--perceiver_depth", 6, "--perceiver_latents", 64).eval()
+    state, about = flamingo.export_flamingo(model, model.cfg, common.Start())
+    theirs, _, _ = peer.create_model_and_transforms(**about["create_model_and_transforms"])
+    theirs.lang_encoder.resize_token_embeddings(about["vocab_size"])
+    theirs.load_state_dict(state, strict=False)
+    theirs.vision_encoder.final_ln_after_pool = True
+
+    sample = document(model.vocabulary, "top<image>a cross<|endofchunk|> is<image>a red circle")
+    normalised = (torch.tensor(np.stack(sample.images)) - model.vision.mean) / model.vision.std
+    ids = torch.tensor(sample.ids)[None]
+    expected = theirs.eval()(normalised[None, :, None], ids, torch.ones_like(ids)).logits[0]
+    torch.testing.assert_close(whole_logits(model, sample.ids, sample.images), expected, atol=1e-4, rtol=0)
 
 
 def test_head_loss_in_several_chunks():
@@ -242,7 +263,7 @@ def test_plain_text_joins_every_nth_update_on_any_number_of_ranks(tmp_path):
     assert evaluation(tmp_path / "one")["loss_pile"] > 0
 
 
-@pytest.mark.parametrize("stream", flamingo.STREAMS)
+@pytest.mark.parametrize("stream", flamingo.DATA_STREAMS)
 def test_each_stream_trains_alone(tmp_path, stream):
     shards = {"laion": "captions", "mmc4": "documents", "pile": "text"}[stream]
     flags = f"--laion_shards= --mmc4_shards= --{stream}_shards {DEMO}/shards/{shards}/train --steps 2"
@@ -320,8 +341,8 @@ def scraped_shards(folder, good, bad):
         {"png": png, "txt": b" "},
     ]
     captions = [b"a <image> of <|endofchunk|><|endoftext|>", b"very long " * 99, "a cross\r\n".encode("utf-16")]
-    samples = [{"png": png, "txt": captions[i % 3]} for i in range(good)] + [faults[i % 4] for i in range(bad)]
-    write_shards(samples, str(folder), 16)
+    records = [{"png": png, "txt": captions[i % 3]} for i in range(good)] + [faults[i % 4] for i in range(bad)]
+    write_shards(records, str(folder), 16)
     return [
         "--laion_shards",
         folder,
@@ -482,10 +503,10 @@ def prompts_of(tmp_path, monkeypatch, extra):
     )
     model, seen, lay_out = build(tmp_path), [], batches.for_prompts
     monkeypatch.setattr(batches, "for_prompts", lambda rows, image: seen.append(rows[0]) or lay_out(rows, image))
-    for task in flamingo.open_tasks(cfg):
+    for task in evals.open_tasks(cfg):
         seen.clear()
         with torch.no_grad():
-            flamingo.answer_task(model, task, cfg, torch.device("cpu"))
+            flamingo.FewShot(model, task, cfg, torch.device("cpu")).answer([0])
         yield task, model.vocabulary.tokenizer.decode(seen[0][0]), seen[0][1], model
 
 
@@ -535,7 +556,7 @@ def test_sample_takes_a_prompt_and_image_files(unbroken, tmp_path):
 
 def test_shuffled_images_change_the_loss_only_once_the_gates_open(tmp_path):
     cfg = flamingo.parse_config(["--preset=demo", f"--out_dir={tmp_path}", "--eval_samples=9", "--precision=fp32"])
-    streams = flamingo.open_streams(cfg, "val_", held_out=True)
+    streams = open_held_out(cfg, flamingo.DATA_STREAMS)
     blind, seeing = (
         flamingo.held_out_loss(build(tmp_path, awake=awake), streams, cfg, torch.device("cpu"))
         for awake in (False, True)

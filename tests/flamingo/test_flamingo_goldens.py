@@ -6,6 +6,7 @@ import json
 
 import numpy as np
 import pytest
+import steps
 import torch
 from harness import FIXTURES, fixture
 from safetensors.torch import load_file, save_file
@@ -13,7 +14,7 @@ from safetensors.torch import load_file, save_file
 import common
 import train_flamingo as flamingo
 from data.errors import Rejected
-from data.flamingo import batches, original as openflamingo, samples as sequences
+from data.flamingo import batches, original, samples
 
 pytestmark = pytest.mark.golden
 SETS = sorted(path.parent.name for path in FIXTURES.glob("goldens/flamingo/*/config.json")) or ["absent"]
@@ -62,13 +63,13 @@ class Golden:
         vocabulary, limit = model.vocabulary, self.tensors[f"{stream}.input_ids"].shape[1]
         for i, (ids, pixels) in enumerate(self.rows(model, stream)):
             if stream == "laion":
-                yield sequences.caption(vocabulary, self.config["laion_captions"][i], pixels[0], limit)
+                yield samples.caption(vocabulary, self.config["laion_captions"][i], pixels[0], limit)
             else:
-                yield sequences.Sample(ids, sequences.interleaved_labels(ids, vocabulary.image, vocabulary.eoc), pixels)
+                yield samples.Sample(ids, samples.interleaved_labels(ids, vocabulary.image, vocabulary.eoc), pixels)
 
     def batch(self, model, packed=True):
-        samples = [list(self.samples(model, stream)) for stream in STREAMS]
-        return batches.for_loss(samples, model.vocabulary.image, model.vision.size, packed)
+        streams = [list(self.samples(model, stream)) for stream in STREAMS]
+        return batches.for_loss(streams, model.vocabulary.image, model.vision.size, packed)
 
 
 @pytest.fixture(scope="module", params=SETS)
@@ -84,7 +85,7 @@ def model(golden):
 def in_their_layout(model, values):
     """Tensors that belong to our trained parameters, under OpenFlamingo's names, with zeros for frozen rows."""
     state = {name: values.get(name, torch.zeros_like(p)) for name, p in model.named_parameters()}
-    return openflamingo.export_weights(state, model.layout)
+    return original.export_weights(state, model.layout)
 
 
 def test_settings_are_read_off_the_checkpoint(golden):
@@ -118,7 +119,7 @@ def test_vision_tokens(golden, setting, key):
 def test_latents_gated_block_and_logits(golden, model, stream):
     rows = list(golden.rows(model, stream))
     # Make the last token of each row predict something, so that the whole row is computed.
-    whole = [sequences.Sample(np.append(ids, 0), np.zeros(len(ids) + 1, int), pixels) for ids, pixels in rows]
+    whole = [samples.Sample(np.append(ids, 0), np.zeros(len(ids) + 1, int), pixels) for ids, pixels in rows]
     batch = batches.for_loss([whole], model.vocabulary.image, model.vision.size, packed=True)
     expected = {key.partition(".")[2]: value for key, value in golden.tensors.items() if key.startswith(stream)}
     mask, seen = expected["attention_mask"].bool(), []
@@ -131,8 +132,8 @@ def test_latents_gated_block_and_logits(golden, model, stream):
 
 @pytest.mark.parametrize("packed", [True, False])
 def test_losses_and_gradients(golden, packed):
-    model, cfg = golden.load()
-    terms = flamingo.accumulate_gradients(model, [golden.batch(model, packed)], STREAMS, cfg, 1.0)
+    model, _ = golden.load()
+    terms = steps.backward(model, [golden.batch(model, packed)])
     for stream in STREAMS:
         close(terms[f"loss_{stream}"], golden.tensors[f"{stream}.loss"])
     grads = in_their_layout(model, {name: p.grad for name, p in model.named_parameters() if p.requires_grad})
@@ -147,9 +148,9 @@ def test_updates(golden):
     model, cfg = golden.load()
     optimizer, progress, batch = flamingo.make_optimizer(model, cfg), common.Progress(), golden.batch(model)
     for step in range(cfg.steps):
-        terms = flamingo.accumulate_gradients(model, [batch], STREAMS, cfg, 1.0)
+        terms = steps.backward(model, [batch])
         lr = cfg.lr * common.lr_factor(cfg.lr_scheduler, step, cfg.warmup_steps, cfg.steps)
-        row = common.update(optimizer, progress, terms, [], lr=lr, clip=cfg.clip, precision="fp32")
+        row = steps.step(optimizer, progress, terms, lr, peak=cfg.lr, clip=cfg.clip)
         close(torch.tensor([row["loss_laion"], row["loss_mmc4"]]), golden.tensors["train.loss"][step])
         close(torch.tensor(row["grad_norm"]), golden.tensors["train.grad_norm"][step])
     ours = {**in_their_layout(model, dict(model.named_parameters())), "embedding_rows": model.token_rows.detach()}
@@ -271,22 +272,22 @@ def document_of(case):
 def test_data_cases(matching):
     from transformers import AutoTokenizer
 
-    vocabulary = sequences.Vocabulary(AutoTokenizer.from_pretrained(fixture("goldens", "flamingo", "neox", "lm")))
+    vocabulary = samples.Vocabulary(AutoTokenizer.from_pretrained(fixture("goldens", "flamingo", "neox", "lm")))
     for case in json.loads(fixture("goldens", "flamingo", "data_cases.json").read_text()):
         limits = {key: case[key] for key in ("threshold", "min_images", "max_images", "max_tokens")}
         arguments = (
             vocabulary,
             document_of(case),
-            sequences.DocumentRules(matching=matching, **limits),
+            samples.DocumentRules(matching=matching, **limits),
             case.get("coin", 0),
         )
         correction = CORRECTED.get((case["name"], matching), {})
         expected = {**case[matching], **correction}
         if expected["rejected"]:
             with pytest.raises(Rejected):
-                sequences.interleaved(*arguments)
+                samples.interleaved(*arguments)
             continue
-        sample = sequences.interleaved(*arguments)
+        sample = samples.interleaved(*arguments)
         ids = vocabulary.tokenizer(expected["text"])["input_ids"] if "text" in correction else expected["input_ids"]
         assert sample.ids.tolist() == ids, case["name"]
         assert [image[0] for image in sample.images] == expected["image_slots"][: ids.count(vocabulary.image)], case[

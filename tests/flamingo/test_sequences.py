@@ -1,6 +1,7 @@
 """Tokens, labels and the layout of Flamingo's batches, on seeded random input."""
 
 import base64
+import itertools
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ from transformers import AutoTokenizer
 
 from data import shapes
 from data.errors import Rejected
-from data.flamingo import batches, samples as sequences
+from data.flamingo import batches, samples
 from data.flamingo.samples import IGNORE, DocumentRules, Sample
 
 IMAGE, EOC = 1, 2
@@ -19,7 +20,7 @@ IMAGE, EOC = 1, 2
 def vocabulary(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tokenizer")
     shapes.write_tokenizer(folder)
-    return sequences.Vocabulary(AutoTokenizer.from_pretrained(folder, pad_token="<|endoftext|>"))
+    return samples.Vocabulary(AutoTokenizer.from_pretrained(folder, pad_token="<|endoftext|>"))
 
 
 def test_interleaved_labels_follow_the_rule():
@@ -29,21 +30,28 @@ def test_interleaved_labels_follow_the_rule():
         for token in ids:
             expected.append(token if in_chunk and token != IMAGE else IGNORE)
             in_chunk = {IMAGE: True, EOC: False}.get(token, in_chunk)
-        assert sequences.interleaved_labels(ids, IMAGE, EOC).tolist() == expected
+        assert samples.interleaved_labels(ids, IMAGE, EOC).tolist() == expected
 
 
 def test_assignment_is_optimal():
     optimize, rng = pytest.importorskip("scipy.optimize"), np.random.RandomState(0)
     for trial in range(400):
         scores = rng.rand(*rng.randint(1, 12, 2)).round(1 if trial % 2 else 9)  # with and without ties
-        rows, columns = zip(*sequences.assign(scores))
+        rows, columns = zip(*samples.assign(scores))
         assert len(set(rows)) == len(set(columns)) == min(scores.shape)
         assert scores[rows, columns].sum() == pytest.approx(scores[optimize.linear_sum_assignment(-scores)].sum())
 
 
+def test_assignment_beats_every_other_pairing():
+    scores = np.random.RandomState(0).rand(3, 5)
+    best = max(itertools.permutations(range(5), 3), key=lambda columns: scores[range(3), columns].sum())
+    assert samples.assign(scores) == list(enumerate(best))
+    assert samples.assign(scores.T) == sorted((column, row) for row, column in enumerate(best))
+
+
 def test_special_tokens_in_users_text_stay_text(vocabulary):
     words = "a <image> tag<|endofchunk|> and <|endoftext|>"
-    sample = sequences.caption(vocabulary, words, b"", 99)
+    sample = samples.caption(vocabulary, words, b"", 99)
     special = [vocabulary.image, vocabulary.eoc, vocabulary.eos]
     assert [i for i in sample.ids if i in special] == special and vocabulary.decode(sample.ids) == words
     assert sample.labels[-1] == vocabulary.eos  # a target, although it is the pad token too
@@ -61,7 +69,7 @@ def test_each_image_stands_before_its_own_sentence(vocabulary, matching):
     for _ in range(50):
         matches = rng.permutation(6)[: rng.randint(2, 7)]
         rules = DocumentRules(matching=matching, min_image_bytes=0, max_images=rng.randint(2, 5))
-        sample = sequences.interleaved(vocabulary, mmc4(sentences, matches), rules, 1)
+        sample = samples.interleaved(vocabulary, mmc4(sentences, matches), rules, 1)
         following = [vocabulary.decode([i]) for i in sample.ids[1:][sample.ids[:-1] == vocabulary.image]]
         assert following == [sentences[matches[image[0]]] for image in sample.images]
         assert following == [sentences[i] for i in sorted(matches)[: rules.max_images]]
@@ -81,7 +89,7 @@ def test_each_image_stands_before_its_own_sentence(vocabulary, matching):
 )
 def test_malformed_documents_are_rejected(vocabulary, change):
     with pytest.raises(Rejected, match="bad_json"):
-        sequences.interleaved(vocabulary, {**mmc4(["a", "b"], [0, 1]), **change}, DocumentRules(min_image_bytes=0), 1)
+        samples.interleaved(vocabulary, {**mmc4(["a", "b"], [0, 1]), **change}, DocumentRules(min_image_bytes=0), 1)
 
 
 @pytest.mark.parametrize("packed", [True, False])

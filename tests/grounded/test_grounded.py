@@ -8,23 +8,26 @@ import shutil
 
 import numpy as np
 import pytest
+import steps
 import torch
 from harness import RECIPES, Job, assert_identical, column, demo, evaluation, fixture, rows, saved_steps, tensors
 from PIL import Image
 
 import common
 import train_flamingo as flamingo
-from data import convert_grounded
+from data import console, convert_grounded
 from data.batching.order import generator
 from data.errors import Rejected, UserError
+from data.flamingo.streams import open_training
 from data.formats import images
 from data.formats.shards import Shards, write_shards
-from data.grounded import evals as pointing
+from data.grounded import evals
 from data.grounded.batches import Regions, lay_out
+from data.grounded.demo import DEMO as WORLD, write_demo
 from data.grounded.samples import Marks, Style, Writer
 from data.run import checkpoints
 
-GROUNDED, WORLD = RECIPES["grounded"], flamingo.GROUNDED_DEMO
+GROUNDED = RECIPES["grounded"]
 TEXT = "a red circle above a blue square"
 TOP, BOTTOM = [0.25, 0.0, 0.75, 0.45], [0.25, 0.55, 0.75, 1.0]
 PHRASES = [{"span": [2, 12], "long_span": [0, 12], "boxes": [TOP]}, {"span": [21, 32], "boxes": [BOTTOM]}]
@@ -34,7 +37,7 @@ PHRASES = [{"span": [2, 12], "long_span": [0, 12], "boxes": [TOP]}, {"span": [21
 def world(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     if not WORLD.exists():
-        flamingo.write_grounded_demo()
+        write_demo()
 
 
 def build(flags=""):
@@ -43,7 +46,7 @@ def build(flags=""):
 
 
 def first_rows(model, cfg, count=4):
-    return flamingo.grounded_builder(cfg, model, flamingo.open_streams(cfg, "", False), True)([range(count)])
+    return model.builder(cfg, open_training(cfg, flamingo.DATA_STREAMS), training=True)([range(count)])
 
 
 @functools.cache
@@ -162,6 +165,60 @@ def test_single_and_the_count_of_samples_without_room():
 # The flags that change the model
 
 
+@torch.no_grad()
+def test_packed_rows_get_the_cross_entropy_of_transformers_own_model():
+    model, cfg = build()
+    model.eval()
+    rows, _ = first_rows(model, cfg)
+    model.lm.get_input_embeddings().weight[model.added] = model.token_rows
+    model.lm.get_output_embeddings().weight[model.added] = model.head_rows
+    patches = model.see(rows.images)
+    x = model.lm.get_input_embeddings()(rows.ids[0])
+    x[rows.slots] = torch.cat([patches.flatten(0, 1), model.pool(patches, rows.regions)])
+    starts = (rows.positions[0] == 0).nonzero()[1:, 0]
+    logits = torch.cat([model.lm(inputs_embeds=row[None]).logits[0] for row in x.tensor_split(starts)])
+    expected = torch.nn.functional.cross_entropy(logits[rows.predictors], rows.targets, reduction="none")
+    surprise, _ = model(rows)
+    torch.testing.assert_close(surprise, expected)
+
+
+def test_overlap_and_suppression_agree_with_torchvision():
+    from torchvision import ops
+
+    torch.manual_seed(0)
+    top_left = torch.rand(40, 2) / 2
+    corners = torch.cat([top_left, top_left + 0.1 + torch.rand(40, 2) / 3], 1)
+    logits = torch.randn(40)
+    torch.testing.assert_close(flamingo.overlap(corners[:, None], corners), ops.box_iou(corners, corners))
+    kept = ops.nms(corners + torch.tensor([0, 0, 1, 1]) / 32, logits, 0.45)
+    assert flamingo.best_boxes(corners, logits, 32).boxes.tolist() == corners[kept].tolist()
+
+
+def test_the_detector_is_a_convolution_over_patches_and_state_side_by_side():
+    torch.manual_seed(0)
+    detector = flamingo.Detector(6, 8).eval()
+    patches = torch.randn(2, 9, 6)
+    h = torch.randn(2, 6)
+    maps = torch.cat([patches, h[:, None].expand(-1, 9, -1)], 2).mT.unflatten(2, (3, 3))
+    features = detector.blocks(torch.nn.functional.silu(detector.stem_norm(detector.stem(maps))))
+    corners, logits = detector(detector.look(patches), h)
+    torch.testing.assert_close(logits, detector.objectness(features).flatten(1))
+    x, y, log_width, log_height = detector.box(features)[0, :, 1, 2]  # the cell in row 1 and column 2
+    centre = torch.stack([2 + x, 1 + y])
+    size = torch.stack([log_width, log_height]).exp()
+    torch.testing.assert_close(corners[0, 5], torch.cat([centre - size / 2, centre + size / 2]) / 3)
+
+
+def test_a_perfect_cell_takes_its_target_and_has_no_box_loss():
+    target = torch.tensor([0.25, 0.25, 0.5, 0.5])
+    predicted = torch.tensor([0.9, 0.9, 1.0, 1.0]).repeat(1, 16, 1)
+    predicted[0, 5] = target
+    targets = torch.stack([target, torch.zeros(4)])[None]  # the second is padding
+    assert flamingo.assign_cells(predicted, targets).tolist() == [[-1] * 5 + [0] + [-1] * 10]
+    losses = flamingo.detection_losses(predicted, torch.zeros(1, 16), targets)
+    assert list(map(float, losses)) == pytest.approx([0, 16 * np.log(2)])
+
+
 def test_region_vectors():
     patches = torch.arange(32.0).view(2, 16, 1).expand(-1, -1, 64)
     regions = Regions(torch.tensor([1]), torch.tensor([[0.25, 0.25, 0.7, 0.7]]))
@@ -181,7 +238,7 @@ def test_decoding_reads_what_training_reads(flags):
         images.read(f"{WORLD}/images/00000.png"),
         iter([0.9, 0.9, 0.0]),
     )  # not the long span; visual; previsual
-    writer = flamingo.grounded_builder(cfg, model.eval(), [], True).writer
+    writer = model.eval().builder(cfg, [], training=True).writer
     sample = writer.caption(TEXT, {"phrases": PHRASES}, flamingo.squash(image, 32), lambda: next(draws))
     batch = lay_out([[sample]], 32, 16, model.style.region_slots, True)
     reading = flamingo.Reading(model, image)
@@ -219,7 +276,7 @@ def test_each_loss_enters_with_its_multiplier(flags, term, multiplier):
     batch, found = first_rows(model, cfg, 12)[0], []
     for weight in (0.0, 3.0):
         setattr(cfg, f"loss_multiplier_{multiplier}", weight)
-        terms = flamingo.grounded_gradients(model, [batch], ["laion"], cfg, 1.0)
+        terms = steps.backward(model, [batch])
         found.append({key: float(value) for key, value in terms.items()})
     assert found[0][f"loss_{term}"] > 0 and found[1]["loss"] - found[0]["loss"] == pytest.approx(
         3 * found[0][f"loss_{term}"], rel=1e-4
@@ -237,7 +294,7 @@ def test_joint_batch_norm_makes_one_pass_for_both_kinds():
 
 def test_weight_decay_goes_by_shape():
     model, cfg = build()
-    decayed = set(flamingo.grounded_optimizer(model, cfg).param_groups[0]["params"])
+    decayed = set(flamingo.make_optimizer(model, cfg).param_groups[0]["params"])
     names = {name for name, p in model.named_parameters() if p in decayed}
     assert {"projector.weight", "detector.stem.weight", "lm.gpt_neox.layers.0.mlp.dense_h_to_4h.weight"} <= names
     assert not any(
@@ -265,7 +322,7 @@ def test_sam_as_the_tower(monkeypatch):
     )
     model, cfg = build("--use_sam vit_l --image_size 48")
     assert asked == [True] and (model.grid, model.projector.in_features) == (3, 256)
-    assert flamingo.grounded_gradients(model, [first_rows(model, cfg)[0]], ["laion"], cfg, 1.0)["loss"].isfinite()
+    assert steps.backward(model, [first_rows(model, cfg)[0]])["loss"].isfinite()
 
 
 @pytest.mark.parametrize(
@@ -294,11 +351,11 @@ def test_frozen_tensors_stay_untouched_under_fsdp_and_the_run_resumes(unbroken, 
 
 def no_boxes_on_rank_1_and_keep_the_heads(folder):
     caption, save = Writer.caption, common.save_checkpoint
-    Writer.caption = lambda self, text, stated, *rest: caption(self, text, {} if common.rank() else stated, *rest)
+    Writer.caption = lambda self, text, stated, *rest: caption(self, text, {} if console.rank() else stated, *rest)
 
     def keep(cfg, model, *rest):
         head = {name: common.whole_tensor(t) for name, t in model.detector.state_dict().items()}
-        torch.save(head, folder / f"head{common.rank()}.pt")
+        torch.save(head, folder / f"head{console.rank()}.pt")
         return save(cfg, model, *rest)
 
     common.save_checkpoint = keep
@@ -348,8 +405,8 @@ def test_the_originals_file_resumes_restarts_and_resets(unbroken, tmp_path):
     demo(GROUNDED, tmp_path / "anew", f"{flags} --steps 1").succeeds()  # its only update has a rate of 0
     assert torch.equal(tensors(tmp_path / "anew")[name], build()[0].get_parameter(name))
     assert torch.equal(tensors(tmp_path / "anew")["projector.weight"], trained["projector.weight"])
-    for steps in (2, 3):  # the reset does not come again
-        demo(GROUNDED, tmp_path / "anew", f"{flags} --steps {steps}").succeeds()
+    for length in (2, 3):  # the reset does not come again
+        demo(GROUNDED, tmp_path / "anew", f"{flags} --steps {length}").succeeds()
     demo(GROUNDED, tmp_path / "once", f"{flags} --steps 3").succeeds()
     torch.testing.assert_close(tensors(tmp_path / "anew"), tensors(tmp_path / "once"), rtol=0, atol=0)
 
@@ -459,11 +516,11 @@ def test_sampling_locates_a_phrase_of_the_prompt(unbroken, tmp_path):
 def test_without_any_box_above_the_threshold_the_whole_image_stands_in():
     model, cfg = build()
     model.eval().detector.objectness.bias.fill_(-99)
-    item = pointing.read_refcoco(cfg.eval_refcoco, None)[0]
+    item = evals.read_refcoco(cfg.eval_refcoco, None)[0]
     assert flamingo.answer_refcoco(model, item)["corners"] == [0, 0, 1, 1]
     said = flamingo.converse(model, item.open()[0], model.vocabulary.parse_phrases("[a]", True), 1)
     assert said["phrases"][0]["boxes"] == []
-    assert np.isfinite(flamingo.answer_cola(model, pointing.read_cola(f"{WORLD}/cola.json", None)[0])["fit"]).all()
+    assert np.isfinite(flamingo.answer_cola(model, evals.read_cola(f"{WORLD}/cola.json", None)[0])["fit"]).all()
 
 
 BENCHMARKS = (

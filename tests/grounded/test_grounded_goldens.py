@@ -5,6 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
+import steps
 import torch
 from harness import fixture
 from PIL import Image
@@ -154,7 +155,7 @@ def loaded(tmp_path):
 @pytest.mark.parametrize("packed", [True, False])
 def test_the_whole_step(loaded, packed):
     (model, cfg, pixels), about, case = loaded, stated("model"), golden("step")
-    writer, images = flamingo.grounded_builder(cfg, model, [], True).writer, iter(pixels.numpy())
+    writer, images = model.builder(cfg, [], training=True).writer, iter(pixels.numpy())
     samples = [marked(writer, sample, next(images) if sample["kept"] else "dropped") for sample in about["samples"]]
     captions = [
         writer.pack([sample for sample, told in zip(samples, about["samples"]) if told["row"] == row], False)[0]
@@ -184,7 +185,7 @@ def test_the_whole_step(loaded, packed):
         assert flamingo.assign_cells(predicted, queries.targets).tolist() == case[f"out.{kind}.assigned_gt"].tolist()
 
     model.detector.load_state_dict(statistics, strict=False)
-    terms = flamingo.grounded_gradients(model, [rows], ["laion", "pile"], cfg, 1.0)
+    terms = steps.backward(model, [rows]) | flamingo.token_totals(rows)
     assert {key: float(value) for key, value in terms.items()} == pytest.approx(
         {k: about["logged"][k] for k in terms}, rel=1e-4
     )

@@ -1,0 +1,173 @@
+"""The flags of OpenFlamingo and CoVLM as ours, the flags that are left open, and the checks of several together."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from ..console import say, world_size
+from ..errors import UserError
+from ..run import fields
+from ..run.fields import AnyConfig
+from ..run.flags import OldFlag, stored_config
+from .samples import Vocabulary
+from .streams import StreamKind, frequency
+
+OLD_FLAGS = {
+    "learning_rate": OldFlag("lr"),
+    "logging_steps": OldFlag("log_every"),
+    "report_to_wandb": OldFlag("wandb"),
+    "delete_previous_checkpoint": OldFlag("keep_checkpoints", 1),
+    "num_steps": OldFlag("steps"),
+    "save_interval": OldFlag("save_every"),
+    "checkpoint_activations": OldFlag("gradient_checkpointing"),
+    "caption_shards": OldFlag("laion_shards"),
+    "batch_size_caption": OldFlag("batch_size_laion"),
+    "loss_multiplier_caption": OldFlag("loss_multiplier_laion"),
+    "vis_embed_size": OldFlag(kind="int", notice="the tower decides"),
+    "use_media_placement_augmentation": OldFlag(notice="the original refuses it"),
+    "enhance_data": OldFlag(notice="the original refuses it"),
+    "ddp": OldFlag("parallel", "ddp"),
+    "fsdp": OldFlag("parallel", "fsdp"),
+    "fsdp_sharding_strategy": OldFlag(kind='Literal["full", "hybrid"]'),
+    "fsdp_use_orig_params": OldFlag(notice="FSDP2 always keeps the original parameters"),
+    "local_rank": OldFlag(kind="int", notice="the local rank is read from the launcher's variables"),
+    "horovod": OldFlag(refusal="start the script with torchrun, srun or mpirun instead"),
+}
+
+
+def translate(given: dict[str, Any]) -> dict[str, Any]:
+    """The originals' flags that are more than another name for one of ours."""
+    if given.pop("fsdp_sharding_strategy", "") == "hybrid" and given.get("parallel") == "fsdp":
+        given["parallel"] = "hybrid"
+    if any(flag == "num_epochs" or flag.startswith("train_num_samples_") for flag in given):
+        given.setdefault("steps", None)  # epochs win over a preset's steps
+    if given.get("run_name"):
+        given.setdefault("out_dir", given["run_name"])
+    return given
+
+
+def chosen_arch(given: Mapping[str, Any], default: str) -> str:
+    """--arch, or else that of the run that the command names."""
+    if given.get("arch"):
+        return given["arch"]
+    for flag in ("out_dir", "resume_from_checkpoint", "init"):
+        stored = stored_config(given.get(flag))
+        if stored:
+            return stored.get("arch", default)
+    return default
+
+
+def for_arch(config: type, given: Mapping[str, Any], arch: str, presets: Iterable[str]) -> dict[str, Any]:
+    """Refuses what belongs to the other architecture, or leaves it out with a notice."""
+    if given.get("preset", "demo") not in [*presets, ""]:
+        raise UserError(f"--preset {given['preset']} is not one of --arch {arch}, which has {', '.join(presets)}")
+    defaults = config()
+    kept = {}
+    for flag, value in given.items():
+        if fields.describe(config)[flag].applies_to(arch):
+            kept[flag] = value
+        elif arch == "grounded":  # CoVLM's script takes many of OpenFlamingo's flags, and ignores them
+            say(f"--{flag} has no effect with --arch grounded")
+        elif value == getattr(defaults, flag):
+            kept[flag] = value
+        else:
+            raise UserError(f"--{flag} belongs to the grounded model; add --arch grounded")
+    return kept
+
+
+def _lines_for_stream(name: str) -> dict[str, str]:
+    """The flags that every stream needs, each with the rest of its line in Config."""
+    return {
+        f"{name}_shards": 'str = source("")',
+        f"val_{name}_shards": 'str = source("")',
+        f"{name}_max_tokens": "int = fixed(256, least=2)",
+        f"batch_size_{name}": "Count = 128",
+        f"loss_multiplier_{name}": "float = 1.0",
+    }
+
+
+def check_streams(config: type, table: Mapping[str, StreamKind]) -> None:
+    """The script's table of streams and its Config must name the same streams."""
+    known = fields.describe(config)
+    for name, kind in table.items():
+        if not (isinstance(kind, StreamKind) and callable(kind.read)):
+            raise UserError(
+                f'the stream {name!r} has no reader. Write its row as "{name}": StreamKind(function), '
+                "with a function like read_caption in data/flamingo/samples.py"
+            )
+        missing = [f"{flag}: {line}" for flag, line in _lines_for_stream(name).items() if flag not in known]
+        if missing:
+            raise UserError(f"the stream {name!r} lacks flags. Add to Config: {'; '.join(missing)}")
+    for flag in known:
+        name = flag.removeprefix("val_").removesuffix("_shards")
+        if flag.endswith("_shards") and name not in table:
+            raise UserError(
+                f'--{flag} has no reader. Add a row "{name}": StreamKind(function) to DATA_STREAMS, '
+                "with a function like read_caption in data/flamingo/samples.py"
+            )
+
+
+def check_config(cfg: AnyConfig, streams: Iterable[str]) -> None:
+    fields.check_ranges(cfg)
+    if cfg.no_previsual and not cfg.no_visual:
+        raise UserError("--no_previsual needs --no_visual")
+    if cfg.mmc4_shards and cfg.mmc4_textsim_threshold > 1:
+        say("warning: MMC4's similarities are cosines, so --mmc4_textsim_threshold should be near 0.24")
+    for flag in ("eval_vqa", "eval_vqa_train"):
+        if len(getattr(cfg, flag)) not in (0, 2):
+            raise UserError(f"--{flag} takes two files: the questions, then the annotations")
+    if cfg.mode == "train":
+        _require_data(cfg, streams)
+    if cfg.mode == "train" and cfg.save_checkpoints_to_wandb and not cfg.wandb:
+        raise UserError("--save_checkpoints_to_wandb needs --wandb")
+
+
+def _require_data(cfg: AnyConfig, streams: Iterable[str]) -> None:
+    """Some stream must join every update."""
+    choices = []
+    for name in streams:
+        if getattr(cfg, f"{name}_shards") and frequency(cfg, name) == 1:
+            return
+        condition = f" with --{name}_freq 1" if hasattr(cfg, f"{name}_freq") else ""
+        choices.append(f"--{name}_shards{condition}")
+    raise UserError(f"nothing to train on: give {', '.join(choices[:-1])}, or {choices[-1]}")
+
+
+def held_out_flags(config: type, streams: Iterable[str]) -> list[str]:
+    """The flags that name something to evaluate."""
+    training = [f"{name}_shards" for name in streams]
+    return [flag for flag in fields.named(config, "source") if flag not in training]
+
+
+def fill_in(cfg: AnyConfig, read_off: Mapping[str, Any], vocabulary: Vocabulary, tower_size: int) -> None:
+    """The model's flags that were left as None. `read_off` has those that the original project's file implies."""
+    values = {
+        "cross_attn_every_n_layers": 1,
+        "head_width": 256,
+        "train_head_rows": not cfg.freeze_lm_embeddings,
+        "vocab_size": vocabulary.size,
+        "image_size": tower_size,
+        **read_off,
+    }
+    for flag, value in values.items():
+        if getattr(cfg, flag) is None:
+            setattr(cfg, flag, value)
+    least = max(vocabulary.added) + 1
+    if cfg.vocab_size < least:
+        raise UserError(f"--vocab_size must be at least {least}, not {cfg.vocab_size}")
+
+
+def dashboard_keys(row: Mapping[str, Any], sizes: Mapping[str, int]) -> dict[str, Any]:
+    """A row of the log as the originals' dashboards read it. `sizes` has each stream's samples in an update."""
+    theirs = {"global_step": row["step"], "sample_num": row["samples"], "scale": row.get("loss_scale", 1.0)}
+    if "total_laion_token" in row:  # CoVLM's
+        theirs["loss_groundcaption"] = row["loss_laion"]
+        theirs["loss_cls"] = 0.0
+        theirs["total_token"] = row["total_laion_token"] + row.get("total_pile_token", 0)
+    for name, their_name in [("laion", "laion"), ("mmc4", "c4")]:
+        if name in sizes:
+            speed = sizes[name] / row["step_time"]
+            theirs[f"{their_name}_samples_per_second"] = speed
+            theirs[f"{their_name}_samples_per_second_per_gpu"] = speed / world_size()
+    return theirs
