@@ -1,4 +1,4 @@
-"""The shapes world as X-VLM's files, for every task.
+"""The X-VLM demo's files: the shapes world in the layouts of every task, and the sizes of two tiny towers.
 
 python -m data.xvlm.demo FOLDER
 """
@@ -11,81 +11,130 @@ import json
 from pathlib import Path
 from typing import Any
 
-import numpy as np
+from numpy.random import RandomState
 
 from ..batching.order import generator
+from ..console import say
+from ..formats import files
+from ..formats.taskfiles import Entry
 from ..shapes import COLOURS, SHAPES, SIZE, Scene, Thing, draw_scenes
 
-SPLITS = {"train": 4000, "val": 100, "test": 100}
-OTHER_WORDS = "a above is the what colour shape top bottom there in both pictures picture of".split()
+DEMO = files.cache_dir() / "xvlm-demo-1"
+
+SPLITS = {"train": 4000, "val": 100, "test": 100}  # scenes in each
+OTHER_WORDS = [  # the vocabulary, besides colours and shapes
+    *["a", "above", "is", "the", "what", "colour", "shape", "top", "bottom"],
+    *["there", "in", "both", "pictures", "picture", "of"],
+]
 TEXT = dict(hidden_size=64, intermediate_size=128, num_attention_heads=4, num_hidden_layers=4, initializer_range=0.1)
 VISION = dict(vision_width=64, intermediate_size=128, num_attention_heads=4, num_hidden_layers=2, patch_size=8)
 
 
-def _question(scene: Scene, rng: np.random.RandomState) -> tuple[str, str]:
-    place, kind = Scene._fields[rng.randint(2)], Thing._fields[rng.randint(2)]
-    return f"What {kind} is the {place} {'shape' if kind == 'colour' else 'colour'}?", getattr(
-        getattr(scene, place), kind
-    )
+def _question(scene: Scene, rng: RandomState) -> tuple[str, str]:
+    """(a question about the colour or the shape of one thing, its answer)."""
+    place = Scene._fields[rng.randint(2)]  # top or bottom
+    thing: Thing = getattr(scene, place)
+    if rng.randint(2) == 0:
+        return f"What colour is the {place} shape?", thing.colour
+    return f"What shape is the {place} colour?", thing.shape
 
 
-def _statement(scenes: list[Scene], number: int, rng: np.random.RandomState) -> tuple[int, str, bool]:
-    """(a second scene, a statement about both, its truth). One of the two always has the colour."""
-    colour, truth = scenes[number][rng.randint(2)].colour, bool(rng.randint(2))
-    while True:
+def _statement(scenes: list[Scene], names: list[str], number: int, rng: RandomState) -> Entry:
+    """NLVR's entry for a scene and a second one. The first has the colour, so the second decides."""
+    colour = scenes[number][rng.randint(2)].colour
+    is_true = bool(rng.randint(2))
+    other = rng.randint(len(scenes))
+    while any(thing.colour == colour for thing in scenes[other]) != is_true:
         other = rng.randint(len(scenes))
-        if any(thing.colour == colour for thing in scenes[other]) == truth:
-            return other, f"There is {colour} in both pictures.", truth
+    pair = [names[number], names[other]]
+    if rng.randint(2):
+        pair.reverse()
+    return {"images": pair, "sentence": f"There is {colour} in both pictures.", "label": str(is_true)}
 
 
-def _entries(split: str, scenes: list[Scene], rng: np.random.RandomState) -> dict[str, list[Any]]:
-    names = [f"{split}/{split}_{number:05d}.png" for number in range(len(scenes))]
-    entries: dict[str, list[Any]] = {kind: [] for kind in ("captions", "vqa", "nlvr", "refs", "places")}
+def _expressions(scene: Scene, image: str, number: int, split: str) -> list[Entry]:
+    """Grounding's entry for each thing. The candidate boxes are the true ones."""
+    about_the_image = {"height": SIZE, "width": SIZE, "split": split, "dets": [thing.box for thing in scene]}
+    return [
+        {"image": image, "text": f"the {thing.name}", "ref_id": ref_id, "bbox": thing.box, **about_the_image}
+        for ref_id, thing in enumerate(scene, 2 * number)
+    ]
+
+
+def _centred(thing: Thing) -> list[float]:
+    x, y, width, height = thing.box
+    return [(x + width / 2) / SIZE, (y + height / 2) / SIZE, width / SIZE, height / SIZE]
+
+
+def _entries(split: str, scenes: list[Scene], names: list[str], rng: RandomState) -> dict[str, list[Entry]]:
+    """The content of each kind of annotation file."""
+    entries: dict[str, list[Entry]] = {"captions": [], "vqa": [], "nlvr": [], "refs": [], "places": []}
     for number, (scene, image) in enumerate(zip(scenes, names)):
         caption = scene.caption if split == "train" else [scene.caption]
         entries["captions"].append({"image": image, "caption": caption, "image_id": number})
         question, answer = _question(scene, rng)
         entries["vqa"].append({"image": image, "question": question, "question_id": number, "answer": [answer] * 10})
-        other, sentence, truth = _statement(scenes, number, rng)
-        pair = [image, names[other]][:: 1 - 2 * rng.randint(2)]
-        entries["nlvr"].append({"images": pair, "sentence": sentence, "label": str(truth)})
-        truths = {"height": SIZE, "width": SIZE, "split": split, "dets": [thing.box for thing in scene]}
-        for row, thing in enumerate(scene):
-            ref = {"image": image, "text": f"the {thing.name}", "ref_id": 2 * number + row, "bbox": thing.box}
-            entries["refs"].append({**ref, **truths})
-        centred = [[(x + w / 2) / SIZE, (y + h / 2) / SIZE, w / SIZE, h / SIZE] for *_, (x, y, w, h) in scene]
-        parts = {"sentences": [*(thing.name for thing in scene), None], "bboxes": [*centred, None]}
-        entries["places"].append({"image": image, "caption": caption, "image_id": f"{number:04d}/{split}", **parts})
+        entries["nlvr"].append(_statement(scenes, names, number, rng))
+        entries["refs"] += _expressions(scene, image, number, split)
+        entries["places"].append(
+            {
+                "image": image,
+                "caption": caption,
+                "image_id": f"{number:04d}/{split}",
+                "sentences": [scene.top.name, scene.bottom.name, None],  # GeoText's files have gaps too
+                "bboxes": [_centred(scene.top), _centred(scene.bottom), None],
+            }
+        )
     return entries
 
 
-def write(root: Path) -> None:
-    """images.jsonl and regions.jsonl; <task>_<split>.json with their images; the towers' sizes and the vocabulary."""
-    for number, (split, count) in enumerate(SPLITS.items()):
-        rng = generator(number)
-        scenes = draw_scenes(count, split != "train", rng)
-        entries, pngs = _entries(split, scenes, rng), [scene.png() for scene in scenes]
-        (root / split).mkdir(parents=True, exist_ok=True)
-        for entry, png in zip(entries["captions"], pngs):
-            (root / entry["image"]).write_bytes(png)
-        for kind, content in entries.items():
-            (root / f"{kind}_{split}.json").write_text(json.dumps(content))
-        if split == "train":
-            records = [{"binary": base64.b64encode(png).decode(), "caption": s.caption} for s, png in zip(scenes, pngs)]
-            elements = [
-                [{"bb": t.box, "caption": t.shape, "attributes": [t.colour]} for t in scene] for scene in scenes
-            ]
-            regions = [{"binary": record["binary"], "elems": elems} for record, elems in zip(records, elements)]
-            streams: dict[str, Any] = {"images": records, "regions": regions}
-            for name, lines in streams.items():
-                (root / f"{name}.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
-    (root / "answer_list.json").write_text(json.dumps([*COLOURS, *SHAPES]))
+def _write_lines(file: Path, records: list[dict[str, Any]]) -> None:
+    file.write_text("".join(json.dumps(record) + "\n" for record in records))
+
+
+def _write_for_pretraining(root: Path, scenes: list[Scene], pngs: list[bytes]) -> None:
+    pairs: list[dict[str, Any]] = []
+    regions: list[dict[str, Any]] = []
+    for scene, png in zip(scenes, pngs):
+        binary = base64.b64encode(png).decode()
+        elements = [{"bb": thing.box, "caption": thing.shape, "attributes": [thing.colour]} for thing in scene]
+        pairs.append({"binary": binary, "caption": scene.caption})
+        regions.append({"binary": binary, "elems": elements})
+    _write_lines(root / "images.jsonl", pairs)
+    _write_lines(root / "regions.jsonl", regions)
+
+
+def _write_towers(root: Path) -> None:
     (root / "vision.json").write_text(json.dumps(VISION))
     pieces = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *COLOURS, *SHAPES, *OTHER_WORDS]
     sizes = {**TEXT, "vocab_size": len(pieces), "max_position_embeddings": 64, "model_type": "bert"}
     (root / "bert").mkdir(exist_ok=True)
     (root / "bert" / "vocab.txt").write_text("\n".join(pieces) + "\n")
     (root / "bert" / "config.json").write_text(json.dumps(sizes))
+
+
+def write(root: Path) -> None:
+    """images.jsonl and regions.jsonl; <kind>_<split>.json with their images; the towers' sizes and the vocabulary."""
+    for seed, (split, count) in enumerate(SPLITS.items()):
+        rng = generator(seed)
+        scenes = draw_scenes(count, split != "train", rng)
+        names = [f"{split}/{split}_{number:05d}.png" for number in range(count)]
+        pngs = [scene.png() for scene in scenes]
+        (root / split).mkdir(parents=True, exist_ok=True)
+        for name, png in zip(names, pngs):
+            (root / name).write_bytes(png)
+        for kind, entries in _entries(split, scenes, names, rng).items():
+            (root / f"{kind}_{split}.json").write_text(json.dumps(entries))
+        if split == "train":
+            _write_for_pretraining(root, scenes, pngs)
+    (root / "answer_list.json").write_text(json.dumps([*COLOURS, *SHAPES]))
+    _write_towers(root)
+
+
+def write_demo() -> None:
+    say(f"writing the demo's files to {DEMO}")
+    with files.create_folder(DEMO) as folder:
+        write(folder)
 
 
 if __name__ == "__main__":

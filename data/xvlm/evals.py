@@ -1,12 +1,126 @@
-"""The reward of self-critical training: CIDEr-D on whole words, with a word that marks the end."""
+"""X-VLM's held-out entries, the scores that need no model, and the reward of self-critical training."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
 
 from .. import scores
-from ..errors import UserError
-from ..formats import pickles
+from ..batching.order import subset
+from ..errors import UserError, blame
+from ..formats import images, pickles
+from ..formats.taskfiles import Entry, as_list
+from ..run.fields import AnyConfig
+from .batches import AnyTask, Source, make_reader, read_entries
+from .towers import Parts
+from .wordpieces import clean_caption
+
+# ---------------------------------------------------------------------------------------------------------------------
+# Entries
+
+
+class Split(NamedTuple):
+    name: str  # val or test
+    entries: list[Entry]
+    source: Source
+
+
+def split_of(cfg: AnyConfig, task: AnyTask, parts: Parts, name: str, entries: list[Entry]) -> Split:
+    """Held-out entries are read like the task's first stream, without augmentation."""
+    reader = make_reader(cfg, task, parts, training=False)
+    convert = getattr(reader, task.STREAMS[0].reader)
+    return Split(name, entries, Source(f"{name}_file", entries, convert))
+
+
+def open_splits(cfg: AnyConfig, task: AnyTask, parts: Parts) -> dict[str, Split]:
+    """Where there is no --val_file, the test entries whose "split" is "val" take its place."""
+    val = read_entries(cfg, task, "val_file") if cfg.val_file else []
+    test = read_entries(cfg, task, "test_file") if cfg.test_file else []
+    if not val:
+        val = [entry for entry in test if entry.get("split") == "val"]
+        test = [entry for entry in test if entry.get("split") != "val"]
+    splits = {}
+    for name, entries in [("val", val), ("test", test)]:
+        if entries:
+            chosen = sorted(subset(len(entries), cfg.eval_samples))
+            splits[name] = split_of(cfg, task, parts, name, [entries[number] for number in chosen])
+    return splits
+
+
+def each_image_with_each_text(urls: list[str], sentences: list[str]) -> list[Entry]:
+    """For --mode sample in VQA, which reads "question", and in grounding, which reads "text"."""
+    entries = []
+    for url in urls:
+        entries += [{"urls": [url], "question": sentence, "text": sentence} for sentence in sentences]
+    return entries
+
+
+def texts_dealt_to_images(urls: list[str], sentences: list[str]) -> list[Entry]:
+    """For --mode sample in retrieval. Each image ranks every text, whichever entry holds it."""
+    if not sentences:
+        return []
+    entries = []
+    for number, url in enumerate(urls):
+        share = sentences[number :: len(urls)] or sentences[:1]  # an entry must have a caption
+        entries.append({"urls": [url], "caption": share})
+    return entries
+
+
+def numbered(captions: Sequence[str]) -> str:
+    """As "1. a dog 2. a cat", without repeats."""
+    return " ".join(f"{rank}. {caption}" for rank, caption in enumerate(dict.fromkeys(captions), 1))
+
+
+def image_size(entry: Entry) -> tuple[int, int]:
+    if "width" in entry:
+        return entry["width"], entry["height"]
+    return images.read(entry["urls"][0]).size
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# Scores
+
+
+class Shortlist(NamedTuple):
+    """One direction of retrieval: the texts for each image, or the images for each text."""
+
+    candidates: np.ndarray  # (queries, at least k): the nearest by their features, the best first
+    logits: np.ndarray  # (queries, k): ITM's for the first k of those
+
+    def reranked(self) -> np.ndarray:
+        """The first k candidates in the order of their logits, and then the rest as they were."""
+        k = self.logits.shape[1]
+        order = np.argsort(-self.logits, axis=1, kind="stable")
+        return np.concatenate([np.take_along_axis(self.candidates, order, 1), self.candidates[:, k:]], 1)
+
+
+def recall_scores(
+    for_images: Shortlist, for_texts: Shortlist, image_labels: np.ndarray, text_labels: np.ndarray
+) -> dict[str, float]:
+    """The recalls after re-ranking, their mean before it, and their mean with the images' labels shuffled."""
+    texts = for_images.reranked()
+    pictures = for_texts.reranked()
+    before = scores.recalls(for_images.candidates, for_texts.candidates, image_labels, text_labels)
+    shuffled_labels = image_labels[subset(len(image_labels), 0)]
+    return {
+        **scores.recalls(texts, pictures, image_labels, text_labels),
+        "r_mean_itc": before["r_mean"],
+        "r_mean_chance": scores.recalls(texts, pictures, shuffled_labels, text_labels)["r_mean"],
+    }
+
+
+def answer_credit(guess: str, answer: str | list[str]) -> float:
+    """VQA's official accuracy against a list of people's answers; exact match against a single answer."""
+    truths = as_list(answer)
+    if len(truths) > 1:
+        return scores.vqa_accuracy(guess, truths, official=True)
+    return 1.0 if guess.strip() == truths[0].strip() else 0.0
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# The reward: CIDEr-D on whole words, with a word that marks the end
 
 
 def words(sentence: str) -> list[str]:
@@ -21,6 +135,7 @@ class Reward:
 
     @classmethod
     def read(cls, url: str) -> Reward:
+        """With the table in one of the original's pickles."""
         table = pickles.read(url)
         if not isinstance(table, dict) or not {"document_frequency", "ref_len"} <= set(table):
             raise UserError(f'{url}: expected a pickled dict with "document_frequency" and "ref_len"')
@@ -28,7 +143,20 @@ class Reward:
 
     @classmethod
     def of(cls, references: Sequence[Sequence[str]]) -> Reward:
-        return cls(scores.document_frequency([list(map(words, group)) for group in references]), len(references))
+        """With a table counted in the captions of each image."""
+        documents = [list(map(words, captions)) for captions in references]
+        return cls(scores.document_frequency(documents), len(documents))
 
     def __call__(self, hypotheses: Sequence[str], references: Sequence[Sequence[str]]) -> list[float]:
         return scores.cider(hypotheses, references, words, self.known)
+
+
+def open_reward(cached_tokens: str, training: Sequence[Entry]) -> Reward:
+    """The reward that --cider_cached_tokens asks for."""
+    if cached_tokens == "corpus":
+        return Reward()
+    if cached_tokens:
+        with blame("cider_cached_tokens"):
+            return Reward.read(cached_tokens)
+    by_image = {entry["idx"]: entry["references"] for entry in training}
+    return Reward.of([list(map(clean_caption, captions)) for captions in by_image.values()])

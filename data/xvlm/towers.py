@@ -3,32 +3,42 @@
 from __future__ import annotations
 
 import re
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..errors import UserError
+from ..console import say
+from ..errors import UserError, blame
 from ..formats import files, text, vit, weights
-from . import original as xvlm
+from ..run import fields
+from ..run.fields import AnyConfig
+from . import original
+from .original import State
+from .wordpieces import Vocabulary
 
-Spec = dict[str, Any]
+Spec = dict[str, Any]  # a tower's sizes, with the keys of VISION or of BERT; checkpoints store it
 
-MEAN, STD = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)  # CLIP's, for every tower
-VIT_B = dict(width=768, depth=12, heads=12, hidden=3072, patch=16, local_depth=4)
+# ---------------------------------------------------------------------------------------------------------------------
+# Sizes
+
+MEAN = (0.48145466, 0.4578275, 0.40821073)  # CLIP's normalisation of the pixels, which every tower gets
+STD = (0.26862954, 0.26130258, 0.27577711)
+VIT_B = dict(width=768, depth=12, heads=12, hidden=3072, patch=16, local_depth=4)  # the last 4 blocks see regions
 VISION: dict[str, Spec] = {
     "swin": dict(kind="swin", embed_dim=128, depths=[2, 2, 18, 2], heads=[4, 8, 16, 32]),
     "clip": dict(VIT_B, kind="clip", eps=1e-5, act="quick_gelu"),
     "deit": dict(VIT_B, kind="deit", eps=1e-6, act="gelu"),
 }
-STANDARD_WEIGHTS = {  # where the original keeps them, and the same on the hub
+STANDARD_WEIGHTS = {  # for each kind: the original's file, and its copy on the hub
     "swin": ("data/swin_base_patch4_window7_224_22k.pth", "timm/swin_base_patch4_window7_224.ms_in22k"),
     "clip": ("data/clip-vit-base-patch16.bin", "openai/clip-vit-base-patch16"),
     "deit": ("data/deit_base_patch16_224-b5f2ef4d.pth", "facebook/deit-base-patch16-224"),
 }
-SHIPPED = r"config_(swinB_\d+|clipvitB|bert|roberta)\.json"  # the original's files need not be there
+SHIPPED = r"config_(swinB_\d+|clipvitB|bert|roberta)\.json"  # the original's files, which hold our defaults
 KINDS = {"swin": "swin", "clip": "clip", "clip_vision_model": "clip", "vit": "deit", "vit_mae": "deit"}
-VISION_KEYS = {  # ours: its names in the original's and transformers' files
+VISION_KEYS = {  # for each of our keys, its names in the original's and transformers' files
     "width": ("vision_width", "hidden_size"),
     "depth": ("num_hidden_layers", "depth"),
     "heads": ("num_attention_heads", "num_heads"),
@@ -58,7 +68,9 @@ HUB_NAMES = {"bert-base-uncased": "google-bert/bert-base-uncased", "roberta-base
 
 
 def read_config(url: str) -> dict[str, Any]:
-    if not url or re.fullmatch(SHIPPED, files.basename(url)) and not files.exists(url):
+    """The content of --vision_config or --text_config. A file of the original's that is absent states nothing."""
+    is_shipped = re.fullmatch(SHIPPED, files.basename(url))
+    if not url or (is_shipped and not files.exists(url)):
         return {}
     content = text.read_json(url)
     if not isinstance(content, dict):
@@ -66,61 +78,132 @@ def read_config(url: str) -> dict[str, Any]:
     return content
 
 
+def _is_file(name: str) -> bool:
+    return files.exists(name) and not files.is_dir(name)
+
+
 def _hub_config(name: str, offline: bool) -> dict[str, Any]:
-    is_file = files.exists(name) and not files.is_dir(name)
-    return {} if not name or is_file else read_config(weights.model_file(name, ["config.json"], offline))
+    """The config.json of a model on the hub or in a folder. A bare file of weights has none."""
+    if not name or _is_file(name):
+        return {}
+    return read_config(weights.model_file(name, ["config.json"], offline))
+
+
+def _kind_stated(config: dict[str, Any], name: str) -> str:
+    """The kind of vision tower that a config of transformers or timm states, if it does."""
+    if "model_type" in config and config["model_type"] not in KINDS:
+        raise UserError(f"{name} is a {config['model_type']}; the tower must be a Swin, CLIP, ViT or ViTMAE")
+    if "swin" in config.get("architecture", ""):
+        return "swin"
+    return KINDS.get(config.get("model_type", ""), "")
 
 
 def vision_spec(kind: str, name: str, stated: dict[str, Any], offline: bool) -> Spec:
     """`name` is the pretrained tower, if the user chose one, and `stated` the content of --vision_config."""
     config = _hub_config(name, offline)
-    config = {**config, **config.get("vision_config", {})}
-    if "model_type" in config:
-        if config["model_type"] not in KINDS:
-            raise UserError(f"{name} is a {config['model_type']}; the tower must be a Swin, CLIP, ViT or ViTMAE")
-        kind = KINDS[config["model_type"]]
-    kind = "swin" if "swin" in config.get("architecture", "") else kind  # timm's config
-    spec, config = dict(VISION[kind]), {**config, **stated}
-    given = {ours: config[key] for ours, keys in VISION_KEYS.items() for key in keys if key in config and ours in spec}
+    config.update(config.get("vision_config", {}))  # CLIP's has both of its towers
+    kind = _kind_stated(config, name) or kind
+    config.update(stated)
+
+    given = {}
     if kind == "deit" and "embed_dim" in config:  # timm's name for a ViT's width
-        given.setdefault("width", config["embed_dim"])
-    spec.update(given)
-    if kind != "swin":
-        spec.update(hidden=given.get("hidden", 4 * spec["width"]))
-        spec.update(local_depth=given.get("local_depth", max(1, spec["depth"] // 3)))
-        if spec["act"] not in ("gelu", "quick_gelu", "gelu_pytorch_tanh"):
-            raise UserError(f"the activation {spec['act']} is not supported")
+        given["width"] = config["embed_dim"]
+    for ours, their_keys in VISION_KEYS.items():
+        for key in their_keys:
+            if key in config and ours in VISION[kind]:
+                given[ours] = config[key]
+    spec = {**VISION[kind], **given}
+    if kind == "swin":
+        return spec
+    spec["hidden"] = given.get("hidden", 4 * spec["width"])
+    spec["local_depth"] = given.get("local_depth", max(1, spec["depth"] // 3))
+    if spec["act"] not in ("gelu", "quick_gelu", "gelu_pytorch_tanh"):
+        raise UserError(f"the activation {spec['act']} is not supported")
     return spec
 
 
-def standard_weights(kind: str, stated: dict[str, Any]) -> str:
-    local, hub = STANDARD_WEIGHTS[kind]
-    file = stated.get("ckpt") or local
-    return file if files.exists(file) or file != local else hub
+def patch_of(vision: Spec) -> int:
+    """Pixels on the side of one output token. Swin starts at 4, and doubles that at each further stage."""
+    return vision.get("patch") or 2 ** (len(vision["depths"]) + 1)
 
 
 def text_encoder(name: str, use_roberta: bool) -> str:
     """The original's folders under data/ stand for the hub's models when they are not there."""
     name = name or ("roberta-base" if use_roberta else "bert-base-uncased")
-    return name if files.exists(name) else HUB_NAMES.get(name.removeprefix("data/").rstrip("/"), name)
+    if files.exists(name):
+        return name
+    return HUB_NAMES.get(name.removeprefix("data/").rstrip("/"), name)
 
 
 def text_spec(name: str, stated: dict[str, Any], use_roberta: bool, offline: bool) -> Spec:
+    """`name` is the pretrained text encoder, and `stated` the content of --text_config."""
     config = _hub_config(name, offline)
     if config.get("model_type", "bert") not in ("bert", "roberta"):
         raise UserError(f"{name} is a {config['model_type']}; the text encoder must be a BERT or a RoBERTa")
-    is_roberta, config = use_roberta or config.get("model_type") == "roberta", {**config, **stated}
-    spec: Spec = {key: config.get(key, default) for key, default in (ROBERTA if is_roberta else BERT).items()}
-    spec.update(fusion_layer=config.get("fusion_layer", spec["num_hidden_layers"] // 2), roberta=is_roberta)
+    is_roberta = use_roberta or config.get("model_type") == "roberta"
+    config.update(stated)
+    defaults = ROBERTA if is_roberta else BERT
+    spec: Spec = {key: config.get(key, default) for key, default in defaults.items()}
+    spec["fusion_layer"] = config.get("fusion_layer", spec["num_hidden_layers"] // 2)  # the first of them
+    spec["roberta"] = is_roberta
     if not 0 < spec["fusion_layer"] < spec["num_hidden_layers"]:
         raise UserError(f"fusion_layer {spec['fusion_layer']} leaves no text layer or no fusion layer")
     return spec
 
 
-def _read_weights(name: str, offline: bool) -> dict[str, Tensor]:
-    is_file = files.exists(name) and not files.is_dir(name)
-    return weights.state_in(weights.read(name if is_file else weights.model_file(name, weights.MODEL_FILES, offline)))
+def first_position(spec: Spec) -> int:
+    """The position embedding of a text's first token. RoBERTa leaves two unused."""
+    return 2 if spec["roberta"] else 0
 
+
+class Parts(NamedTuple):
+    """What a model is built from, besides the flags."""
+
+    vision: Spec
+    text: Spec
+    vocabulary: Vocabulary
+
+
+def _read_specs(cfg: AnyConfig, text_name: str) -> tuple[Spec, Spec]:
+    kind = "swin" if cfg.use_swin else "deit"
+    if cfg.use_clip_vit:
+        kind = "clip"
+    with blame("vision_config"):
+        stated = read_config(cfg.vision_config)
+    with blame("vision_encoder" if cfg.vision_encoder else "vision_config"):
+        vision = vision_spec(kind, cfg.vision_encoder, stated, cfg.offline)
+    with blame("text_config"):
+        stated = read_config(cfg.text_config)
+    with blame("text_encoder"):
+        return vision, text_spec(text_name, stated, cfg.use_roberta, cfg.offline)
+
+
+def read_parts(cfg: AnyConfig, meta: dict[str, Any] | None) -> Parts:
+    """The towers' sizes and the tokenizer. A checkpoint's `meta` brings the sizes, unless other towers are named."""
+    from transformers import AutoTokenizer
+
+    name = text_encoder(cfg.text_encoder, cfg.use_roberta)
+    named = fields.values(cfg, "pretrained")
+    if meta and all(meta["config"].get(flag) == value for flag, value in named.items()):
+        of_vision = dict(meta["identity"]["vision_config"])
+        of_text = dict(meta["identity"]["text_config"])
+    else:
+        of_vision, of_text = _read_specs(cfg, name)
+    if cfg.dropout is not None:
+        of_text.update(hidden_dropout_prob=cfg.dropout, attention_probs_dropout_prob=cfg.dropout)
+
+    with blame("text_encoder"), weights.loading(name):
+        vocabulary = Vocabulary(AutoTokenizer.from_pretrained(name, local_files_only=cfg.offline))
+    if len(vocabulary.pieces) > of_text["vocab_size"]:
+        raise UserError(f"--text_encoder: {name} has more tokens than the vocab_size of {of_text['vocab_size']}")
+    patch = patch_of(of_vision)
+    if cfg.image_res % patch:
+        raise UserError(f"--image_res {cfg.image_res} is not a multiple of the tower's patch size, {patch}")
+    return Parts(of_vision, of_text, vocabulary)
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# Pretrained weights
 
 SWIN_NAMES = [  # transformers', on disk and in memory, to timm's
     (r"^swin\.", ""),
@@ -136,40 +219,87 @@ SWIN_NAMES = [  # transformers', on disk and in memory, to timm's
     (r"intermediate\.dense", "mlp.fc1"),
     (r"output\.dense", "mlp.fc2"),
 ]
-CLIP_NAMES = [
+CLIP_NAMES = [  # transformers' to the original's
     (r"^vision_model\.(embeddings\.)?", ""),
     ("^patch_embedding", "patch_embed"),
     ("^position_embedding", "pos_embed"),
 ]
-CLASSIFIERS = ("head", "classifier", "pooler", "vit.pooler", "decoder", "mask_token", "fc_norm")
+CLASSIFIERS = ("head", "classifier", "pooler", "vit.pooler", "decoder", "mask_token", "fc_norm")  # no part of a tower
 
 
-def vision_weights(name: str, kind: str, offline: bool) -> dict[str, Tensor]:
+def standard_weights(kind: str, stated: dict[str, Any]) -> str:
+    """Without --vision_encoder: the file that --vision_config names, or the original's, or else its copy on the hub."""
+    local, hub = STANDARD_WEIGHTS[kind]
+    file = stated.get("ckpt") or local
+    return hub if file == local and not files.exists(local) else file
+
+
+def _read_weights(name: str, offline: bool) -> State:
+    file = name if _is_file(name) else weights.model_file(name, weights.MODEL_FILES, offline)
+    return weights.state_in(weights.read(file))
+
+
+def _renormalise(state: State, stated: dict[str, Any]) -> None:
+    """Change a ViT's patch projection to take pixels normalised by MEAN and STD, not by the `stated` values."""
+
+    def by_channel(values: Sequence[float]) -> Tensor:
+        return torch.tensor(values).view(3, 1, 1)
+
+    for_raw_pixels = state["patch_embed.proj.weight"] / by_channel(stated.get("std", STD))
+    shift = by_channel(MEAN) - by_channel(stated.get("mean", MEAN))
+    state["patch_embed.proj.bias"] += (for_raw_pixels * shift).sum((1, 2, 3))
+    state["patch_embed.proj.weight"] = for_raw_pixels * by_channel(STD)
+
+
+def vision_weights(name: str, kind: str, offline: bool) -> State:
     """Under our names, and for pixels normalised by MEAN and STD."""
-    state = {key: t for key, t in _read_weights(name, offline).items() if not key.startswith(CLASSIFIERS)}
-    if kind == "clip":
-        state = {key: t for key, t in state.items() if not key.startswith(("text_", "visual_", "logit_"))}
-    if kind != "deit":
-        state = xvlm.rename(state, SWIN_NAMES if kind == "swin" else CLIP_NAMES)
-    elif any("embeddings.cls_token" in key for key in state):
+    state = {key: tensor for key, tensor in _read_weights(name, offline).items() if not key.startswith(CLASSIFIERS)}
+    if kind == "swin":
+        state = original.rename(state, SWIN_NAMES)
+    elif kind == "clip":
+        state = {key: tensor for key, tensor in state.items() if not key.startswith(("text_", "visual_", "logit_"))}
+        state = original.rename(state, CLIP_NAMES)
+    elif any("embeddings.cls_token" in key for key in state):  # transformers' ViT; timm's has our names
         state = vit.from_transformers(state)
-        stated = weights.preprocessing(name, offline)
-        mean, std = (torch.tensor(stated.get(key, ours)).view(3, 1, 1) for key, ours in [("mean", MEAN), ("std", STD)])
-        weight = state["patch_embed.proj.weight"] / std  # the projection takes over the change of normalisation
-        state["patch_embed.proj.bias"] += (weight * (torch.tensor(MEAN).view(3, 1, 1) - mean)).sum((1, 2, 3))
-        state["patch_embed.proj.weight"] = weight * torch.tensor(STD).view(3, 1, 1)
-    return xvlm.from_original({f"vision_encoder.{key}": tensor for key, tensor in state.items()})
+        _renormalise(state, weights.preprocessing(name, offline))
+    return original.from_original({f"vision_encoder.{key}": tensor for key, tensor in state.items()})
 
 
-def text_weights(name: str, spec: Spec, every_other: bool, offline: bool) -> dict[str, Tensor]:
+def _our_layer(theirs: int, spec: Spec, every_other: bool) -> int | None:
+    """The layer that one of a pretrained BERT's fills, if any."""
+    ours = theirs
+    if every_other and theirs >= spec["fusion_layer"]:
+        pair, is_second = divmod(theirs - spec["fusion_layer"], 2)
+        if not is_second:
+            return None
+        ours = spec["fusion_layer"] + pair
+    return ours if ours < spec["num_hidden_layers"] else None
+
+
+def text_weights(name: str, spec: Spec, every_other: bool, offline: bool) -> State:
     """Under our names. With `every_other`, the fusion layers take every second one of the later layers."""
-    state, first = {}, spec["fusion_layer"]
+    state = {}
     for key, tensor in _read_weights(name, offline).items():
+        if "pooler" in key or "seq_relationship" in key:
+            continue
         key = key.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")
-        layer = re.search(r"\.layer\.(\d+)\.", key)
-        number = int(layer.group(1)) if layer else 0
-        if every_other and number >= first:
-            number = first + (number - first) // 2 if (number - first) % 2 else spec["num_hidden_layers"]
-        if number < spec["num_hidden_layers"] and "pooler" not in key and "seq_relationship" not in key:
-            state["text_encoder." + re.sub(r"\.layer\.\d+\.", f".layer.{number}.", key)] = tensor
-    return xvlm.from_original(state)
+        if layer := re.search(r"\.layer\.(\d+)\.", key):
+            number = _our_layer(int(layer[1]), spec, every_other)
+            if number is None:
+                continue
+            key = key.replace(layer[0], f".layer.{number}.")
+        state[f"text_encoder.{key}"] = tensor
+    return original.from_original(state)
+
+
+def tower_weights(cfg: AnyConfig, parts: Parts) -> State:
+    """The pretrained weights of both towers."""
+    kind = parts.vision["kind"]
+    with blame("vision_encoder"):
+        vision_name = cfg.vision_encoder or standard_weights(kind, read_config(cfg.vision_config))
+        state = vision_weights(vision_name, kind, cfg.offline)
+    with blame("text_encoder"):
+        text_name = text_encoder(cfg.text_encoder, cfg.use_roberta)
+        state.update(text_weights(text_name, parts.text, cfg.load_bertL_by_sep, cfg.offline))
+    say(f"towers: {vision_name} and {text_name}")
+    return state

@@ -6,35 +6,54 @@ import hashlib
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.random import RandomState
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+WORD_START = "\u0120"  # RoBERTa's mark on a word's first piece. BERT marks the other pieces, with ##
 
 
 def _without_marks(sentence: str) -> str:
-    return re.sub(r"[-/]", " ", re.sub(r"""[,.'!?"()*#:;~]""", "", sentence.lower()))
+    sentence = re.sub(r"""[,.'!?"()*#:;~]""", "", sentence.lower())
+    return re.sub(r"[-/]", " ", sentence)
+
+
+def _first_words(sentence: str, count: int | None) -> str:
+    return " ".join(sentence.split(" ")[:count])
 
 
 def clean_caption(sentence: str, max_words: int | None = None) -> str:
-    sentence = re.sub(r"\s{2,}", " ", _without_marks(sentence).replace("<person>", "person"))
-    return " ".join(sentence.rstrip("\n").strip(" ").split(" ")[:max_words])
+    sentence = _without_marks(sentence).replace("<person>", "person")
+    sentence = re.sub(r"\s{2,}", " ", sentence)
+    return _first_words(sentence.rstrip("\n").strip(" "), max_words)
 
 
 def clean_question(sentence: str, max_words: int | None = None) -> str:
-    return " ".join(_without_marks(sentence).rstrip(" ").split(" ")[:max_words])
+    return _first_words(_without_marks(sentence).rstrip(" "), max_words)
 
 
 class Vocabulary:
     """A BERT or RoBERTa tokenizer. Text that looks like a special token stays text."""
 
-    def __init__(self, tokenizer: Any) -> None:
-        self.tokenizer, self.pieces = tokenizer, tokenizer.convert_ids_to_tokens(list(range(len(tokenizer))))
-        self.cls, self.sep, self.mask = tokenizer.cls_token_id, tokenizer.sep_token_id, tokenizer.mask_token_id
+    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
+        self.tokenizer = tokenizer
+        self.pieces: list[str] = tokenizer.convert_ids_to_tokens(list(range(len(tokenizer))))
+        self.cls: int = tokenizer.cls_token_id
+        self.sep: int = tokenizer.sep_token_id
+        self.mask: int = tokenizer.mask_token_id
         self.special = set(tokenizer.all_special_ids)
-        marks_starts = any(piece.startswith("\u0120") for piece in self.pieces)  # RoBERTa marks a word's first piece
-        self.continues = np.array([p[:1] != "\u0120" if marks_starts else p.startswith("##") for p in self.pieces])
+        starts_word = np.array([piece.startswith(WORD_START) for piece in self.pieces])
+        if starts_word.any():
+            self.continues = ~starts_word  # for each id, whether it continues a word
+        else:
+            self.continues = np.array([piece.startswith("##") for piece in self.pieces])
 
     def encode(self, sentence: str, tokenized: bool = False) -> list[int]:
+        """With `tokenized`, the sentence is word pieces between spaces."""
         if tokenized:
             ids = self.tokenizer.convert_tokens_to_ids(sentence.split())
             return [self.tokenizer.unk_token_id if i in self.special else i for i in ids]
@@ -42,42 +61,53 @@ class Vocabulary:
         return self.tokenizer.encode(sentence, add_special_tokens=False, split_special_tokens=True, verbose=False)
 
     def decode(self, ids: Sequence[int]) -> str:
-        """BERT's pieces only, without special tokens."""
+        """For BERT's pieces only. Special tokens are left out."""
         sentence = " ".join(self.pieces[i] for i in ids if i not in self.special and i < len(self.pieces))
-        return re.sub(r" ([.,?!])", r"\1", sentence.replace(" ##", "").replace(" ' ", "'"))
+        sentence = sentence.replace(" ##", "").replace(" ' ", "'")
+        return re.sub(r" ([.,?!])", r"\1", sentence)
 
     def fingerprint(self) -> str:
-        return f"{len(self.pieces)} pieces ({hashlib.sha256(repr(self.pieces).encode()).hexdigest()[:12]})"
+        digest = hashlib.sha256(repr(self.pieces).encode()).hexdigest()
+        return f"{len(self.pieces)} pieces ({digest[:12]})"
 
 
 @dataclass
 class Masking:
-    share: float = 0.25
-    most: int = 8
+    """Draws the masks of MLM."""
+
+    share: float = 0.25  # of a text's tokens
+    most: int = 8  # tokens in a text
     whole_words: bool = True
     span_chance: float = 0.2
     longest_span: int = 3
 
-    def __call__(
-        self, ids: list[int], vocabulary: Vocabulary, rng: np.random.RandomState
-    ) -> tuple[list[int], list[int]]:
+    def __call__(self, ids: list[int], vocabulary: Vocabulary, rng: RandomState) -> tuple[list[int], list[int]]:
         """(the ids as the model sees them, the sorted places that it is asked about). ids[0] is [CLS]."""
-        budget, chosen = min(self.most, max(1, round(len(ids) * self.share))), set[int]()
-        continues = vocabulary.continues[ids] & self.whole_words
-        for start in (1 + rng.permutation(len(ids) - 1)).tolist():
+        places = self._places(vocabulary.continues[ids], rng)
+        masked = list(ids)
+        for place, fate in zip(places, rng.rand(len(places))):  # as in BERT, one in ten stays as it is
+            if fate < 0.8:
+                masked[place] = vocabulary.mask
+            elif fate < 0.9:
+                masked[place] = rng.randint(len(vocabulary.pieces))
+        return masked, places
+
+    def _places(self, continues_word: np.ndarray, rng: RandomState) -> list[int]:
+        length = len(continues_word)
+        budget = min(self.most, max(1, round(length * self.share)))
+        chosen: set[int] = set()
+        for start in (1 + rng.permutation(length - 1)).tolist():
             if len(chosen) >= budget:
                 break
             if start in chosen:
                 continue
             is_span = self.longest_span > 1 and rng.rand() < self.span_chance
-            end = min(len(ids), start + (rng.randint(2, self.longest_span + 1) if is_span else 1))
-            while start > 1 and continues[start]:
+            size = rng.randint(2, self.longest_span + 1) if is_span else 1
+            end = min(length, start + size)
+            while self.whole_words and start > 1 and continues_word[start]:
                 start -= 1
-            while end < len(ids) and continues[end]:
+            while self.whole_words and end < length and continues_word[end]:
                 end += 1
             chosen.update(range(start, end))
-        places, masked = sorted(rng.permutation(sorted(chosen))[:budget].tolist()), list(ids)
-        for place, fate in zip(places, rng.rand(len(places))):
-            if fate < 0.9:
-                masked[place] = vocabulary.mask if fate < 0.8 else rng.randint(len(vocabulary.pieces))
-        return masked, places
+        within_budget = rng.permutation(sorted(chosen))[:budget]  # the last word or span may have gone over
+        return sorted(within_budget.tolist())

@@ -13,16 +13,18 @@ from types import SimpleNamespace
 
 import compare  # first: it puts the repository on the path
 import numpy as np
+import steps
 import torch
 import torch.nn.functional as F
 
 import common
 import train_xvlm as recipe
 from data import boxes
+from data.batching.loader import chunks, to_device
 from data.batching.order import generator, subset
 from data.batching.packing import Ragged
 from data.formats import layouts, text
-from data.xvlm import batches as groups, towers
+from data.xvlm import batches, towers
 from data.xvlm.samples import Row
 from data.xvlm.wordpieces import Masking, Vocabulary, clean_caption
 
@@ -56,7 +58,7 @@ def build(kind, size, device, **flags):
     cfg = recipe.Config(image_res=size, dropout=0.0, precision="fp32", **flags)
     with common.processes(device) as device:  # both sides get our settings for memory and TF32
         torch.manual_seed(0)
-        return kind(cfg, recipe.Parts(vision, spec, None)).to(device), cfg, device
+        return kind(cfg, towers.Parts(vision, spec, None)).to(device), cfg, device
 
 
 def draw_batch(texts, number, count, regions):
@@ -68,9 +70,9 @@ def draw_batch(texts, number, count, regions):
             rows[-1].visible, rows[-1].box = boxes.touched_tokens(box, 32, 7), boxes.to_centre(box, 224, 224)
     images = round(count * 3 / 8) if regions else count
     pixels = [rng.randint(0, 256, (224, 224, 3), np.uint8) for _ in range(images)]
-    return groups.collate(pixels, rows, np.arange(count) * images // count, [0] * count, rng.rand(count, 3))._replace(
-        total=count
-    )
+    image_of = np.arange(count) * images // count
+    batch = batches.collate(pixels, rows, image_of, [0] * count, rng.rand(count, 3))
+    return batch._replace(total=count)
 
 
 # The original's schedule
@@ -96,13 +98,13 @@ def padded_layers(bert, x, mask, tokens=None, visible=None):
 
 def padded_text(bert, rows):
     ids, mask = pad(rows, PADDED)
-    return padded_layers(
-        bert, bert.embedding_norm(bert.words(ids) + bert.positions.weight[:PADDED] + bert.kinds.weight[0]), mask
-    ), mask
+    embedded = bert.embedding_norm(bert.words(ids) + bert.positions.weight[:PADDED] + bert.kinds.weight[0])
+    return padded_layers(bert, embedded, mask), mask
 
 
-def padded_losses(model, batch):
-    sight, bert, count = model.see(batch), model.text, len(batch.image_of)
+def padded_losses(model, batch, sight):
+    bert = model.text
+    count = len(batch.image_of)
     seen, whole = sight.pick(model.views(batch)), sight.pick(batch.image_of)
     tokens, (x, mask) = seen.spread(sight.table), padded_text(bert, batch.text)
     visible = torch.ones_like(seen.views, dtype=torch.bool) if seen.visible is None else seen.visible
@@ -117,25 +119,26 @@ def padded_losses(model, batch):
     logits = bert.logits(masked.take_along_dim(places[..., None], 1))
     for_boxes = padded_layers(bert, x, mask, whole.spread(sight.table))[:, 0] if len(batch.boxed) else true[:0]
     return {
-        "itc": model.contrast(batch, features, None),
-        "itm": model.matching_loss(torch.cat([true, false]), count),
-        "mlm": F.cross_entropy(logits.flatten(0, 1), hidden.flatten(), reduction="sum"),
-        **recipe.box_losses(model.bbox_head, for_boxes, batch.boxes),
+        **model.retrieval_terms(batch, features, torch.cat([true, false]), None),
+        "mlm": common.Term(F.cross_entropy(logits.flatten(0, 1), hidden.flatten(), reduction="sum"), over="masks"),
+        **recipe.box_terms(model.bbox_head, for_boxes, batch.boxes),
     }
 
 
 def iterations(padded, texts, count, device):
     """A round is two iterations, one of them with a region update: twice the mean iteration."""
     model, cfg, device = build(recipe.Pretraining, 224, device)
-    optimizer, progress = recipe.make_optimizer(model, cfg), common.Progress()
-    forward = functools.partial(padded_losses, model) if padded else model
+    optimizer = recipe.make_optimizer(model, cfg)
+    progress = common.Progress()
+    if padded:
+        model.losses = functools.partial(padded_losses, model)
 
     def work(number):
         losses = []
         for offset, regions in [(0, 1), (0, 0), (1, 0)]:
-            batch = common.to_device(draw_batch(texts, 2 * number + offset, count, regions), device)
-            terms = recipe.accumulate_gradients(forward, model, [batch], cfg, 1.0)
-            losses.append(common.update(optimizer, progress, terms, [], lr=1e-6, clip=1.0, precision="fp32")["loss"])
+            batch = to_device(draw_batch(texts, 2 * number + offset, count, regions), device)
+            terms = steps.backward(model, [batch])
+            losses.append(steps.step(optimizer, progress, terms, lr=1e-6, peak=cfg.lr, clip=1.0)["loss"])
         return losses
 
     return work
@@ -155,16 +158,14 @@ def reranking(padded, texts, count, device):
 
     @torch.no_grad()
     def theirs(_):
-        x, mask = padded_text(model.text, common.to_device(ids, device))
+        x, mask = padded_text(model.text, to_device(ids, device))
         gallery, logits = tokens.to(device), []
         similarity = features.to(device) @ F.normalize(model.text_proj(x[:, 0])).T
         chosen = [(row.topk(k).indices, [i] * k) for i, row in enumerate(similarity)]
         chosen += [([t] * k, row.topk(k).indices) for t, row in enumerate(similarity.T)]
-        for first in range(0, len(chosen), max(1, 64 // k)):  # at least 64 pairs in a pass, as the original has 256
-            rows, views = (
-                torch.cat([torch.as_tensor(side, device=device) for side in sides])
-                for sides in zip(*chosen[first:][: max(1, 64 // k)])
-            )
+        for queries in chunks(chosen, max(1, 64 // k)):  # at least 64 pairs in a pass, as the original has 256
+            rows = torch.cat([torch.as_tensor(its_texts, device=device) for its_texts, _ in queries])
+            views = torch.cat([torch.as_tensor(its_images, device=device) for _, its_images in queries])
             logits.append(model.itm_head(padded_layers(model.text, x[rows], mask[rows], gallery[views])[:, 0])[:, 1])
         return torch.cat(logits).tolist()
 

@@ -29,12 +29,15 @@ import common
 import train_xvlm as recipe
 from data import boxes, convert_tasks
 from data.batching.order import generator
+from data.batching.packing import Ragged
+from data.console import rank
 from data.errors import Rejected, UserError
 from data.formats import files, taskfiles, vit
 from data.formats.lines import Lines
 from data.run import checkpoints
-from data.xvlm import original as xvlm, towers
+from data.xvlm import original, towers
 from data.xvlm.batches import Request, Source, Training
+from data.xvlm.demo import DEMO, write_demo
 from data.xvlm.evals import Reward
 from data.xvlm.samples import Reader
 from data.xvlm.wordpieces import Masking, Vocabulary
@@ -52,9 +55,9 @@ def elsewhere(tmp_path, monkeypatch):
 
 @pytest.fixture
 def world():
-    if not recipe.DEMO.exists():
-        recipe.write_demo()
-    return recipe.DEMO
+    if not DEMO.exists():
+        write_demo()
+    return DEMO
 
 
 def last_stage(run):
@@ -70,7 +73,7 @@ def build(*argv):
 @pytest.mark.thorough
 @pytest.mark.parametrize("task", TRAINED)
 def test_every_task_trains_resumes_and_evaluates_on_two_ranks(unbroken, tmp_path, task):
-    sharded = "--parallel fsdp" * (TRAINED.index(task) % 2 or "weakly" in task)
+    sharded = "--parallel fsdp" if TRAINED.index(task) % 2 or "weakly" in task else ""
     flags = f"--task {task} --init {unbroken(XVLM)} {SHORT} {sharded}"
     whole = unbroken(XVLM, flags, 2)
     run = shutil.copytree(whole, tmp_path / "run")
@@ -88,14 +91,14 @@ def test_every_task_trains_resumes_and_evaluates_on_two_ranks(unbroken, tmp_path
 
 @pytest.mark.parametrize("task", ["vqa", "coco_captioning_scst", "re_bbox", "nlvr"])
 def test_fine_tuning_gives_the_same_losses_with_accumulation(unbroken, task):
-    sharded = "--parallel fsdp" * (TRAINED.index(task) % 2)
+    sharded = "--parallel fsdp" if TRAINED.index(task) % 2 else ""
     flags = f"--task {task} --init {unbroken(XVLM)} {SHORT}"
     two, passes = unbroken(XVLM, f"{flags} {sharded}", 2), unbroken(XVLM, f"{flags} --batch_size 6")
     assert column(last_stage(two)) == pytest.approx(column(last_stage(passes)), abs=1e-4)
 
 
 def keep_gradients(path, step, optimizer):
-    if step == 1 and common.rank() == 0 and not path.exists():
+    if step == 1 and rank() == 0 and not path.exists():
         torch.save([p.grad.clone() for group in optimizer.param_groups for p in group["params"]], path)
 
 
@@ -204,7 +207,7 @@ def test_the_best_weights_on_the_validation_data_are_tested(unbroken, tmp_path):
 def test_sampling_and_export(unbroken, world, tmp_path, task, count, sentences, expected):
     start = f"--preset demo --task {task} --out_dir {tmp_path}/run --max_length 8".split()
     model = build(*start, "--load_ckpt_from", unbroken(XVLM))
-    torch.save(xvlm.to_original(model.state_dict(), False), "theirs.th")
+    torch.save(original.to_original(model.state_dict(), False), "theirs.th")
     start += ["--init", tmp_path / "theirs.th"]
     question = ["--images", *sorted(world.glob("val/*"))[:count], "--text", *sentences]
     assert expected in Job(XVLM.module, *start, "--mode", "sample", *question).succeeds().output
@@ -232,44 +235,20 @@ accelerator: {SYNCBN: false, FP16_OPT_LEVEL: O1, RNG_SEED: 42, GRAD_ACCUMULATE_S
 """
 
 
+def assert_has(cfg, **expected):
+    assert {flag: getattr(cfg, flag) for flag in expected} == expected
+
+
 def test_the_originals_yaml_and_which_stage_it_configures(tmp_path, capsys):
     (tmp_path / "one.yaml").write_text(ORIGINAL_YAML)
     (tmp_path / "two.yaml").write_text("batch_size: 7\ntrain_file: mine.json\n")
     line = "--task coco_capt_domain_x --config one.yaml --config_finetune two.yaml --bs 14 --seed 3 --output_dir out"
     first, second = recipe.parse_stages([*line.split(), "--checkpoint", "x.th", "--output_hdfs", "hdfs://host/o"])
-    assert (first.task, first.out_dir, first.init, first.global_batch) == (
-        "coco_captioning_domain",
-        "out/domain",
-        "x.th",
-        None,
-    )
-    assert (first.lr, first.epochs, first.clip, first.caption_key, first.region_tokenized) == (
-        2e-4,
-        3,
-        2.0,
-        "desc",
-        True,
-    )
-    assert (first.batch_size, first.region_batch_size, first.image_res, first.prompt, first.seed) == (
-        64,
-        32,
-        224,
-        "",
-        3,
-    )
-    assert (second.init, second.out_dir, second.global_batch, second.batch_size) == (
-        "out/domain",
-        "out/finetune",
-        14,
-        7,
-    )
-    assert (second.lr, second.image_res, second.train_file, second.val_file, second.seed) == (
-        1e-5,
-        384,
-        ["mine.json"],
-        [],
-        3,
-    )
+    assert_has(first, task="coco_captioning_domain", out_dir="out/domain", init="x.th", global_batch=None)
+    assert_has(first, lr=2e-4, epochs=3, clip=2.0, caption_key="desc", region_tokenized=True)
+    assert_has(first, batch_size=64, region_batch_size=32, image_res=224, prompt="", seed=3)
+    assert_has(second, init="out/domain", out_dir="out/finetune", global_batch=14, batch_size=7)
+    assert_has(second, lr=1e-5, image_res=384, train_file=["mine.json"], val_file=[], seed=3)
     assert "--output_hdfs has no effect" in capsys.readouterr().out
     assert towers.text_encoder(first.text_encoder, False) == "google-bert/bert-base-uncased"
     (tmp_path / "one.yaml").write_text("optimizer: {rate: 1}")
@@ -562,7 +541,7 @@ def test_towers_from_transformers_folders(world, tmp_path, kind):
     }[kind]()
     sight = model.vision(normalised, None, None)
     torch.testing.assert_close(sight.spread(sight.table)[:, -theirs.shape[1] :], theirs, atol=1e-5, rtol=1e-4)
-    states = model.text.encode(recipe.Ragged.of(ids.tolist()))
+    states = model.text.encode(Ragged.of(ids.tolist()))
     x, _ = model.text.layers[1](states.values, model.text.where(states), None, None)  # without looking at an image
     torch.testing.assert_close(model.text.logits(x), text(ids).prediction_logits[0], atol=1e-5, rtol=1e-4)
 
@@ -595,8 +574,9 @@ def test_the_base_models_size():
     cfg = recipe.Config(image_res=224)
     text = towers.text_spec("", {}, False, True)
     with torch.device("meta"):
-        model = recipe.Pretraining(cfg, recipe.Parts(towers.vision_spec("swin", "", {}, True), text, None))
+        model = recipe.Pretraining(cfg, towers.Parts(towers.vision_spec("swin", "", {}, True), text, None))
     assert [sum(p.numel() for p in part.parameters()) for part in (model, model.vision)] == [215_637_241, 86_743_224]
+    assert original.without_place(model.state_dict()) == []
 
 
 @pytest.mark.hub("FacebookAI/roberta-base")
@@ -604,7 +584,7 @@ def test_the_real_roberta(world):
     from transformers import AutoModel
 
     cfg = recipe.parse_config(f"--preset demo --text_encoder {towers.text_encoder('', True)}".split())
-    parts = recipe.find_parts(cfg, recipe.Start())
+    parts = recipe.find_parts(cfg, common.Start())
     bert = recipe.Bert(parts.text, 8, head=True).eval()
     state = towers.text_weights(cfg.text_encoder, parts.text, False, False)
     assert not bert.load_state_dict(
@@ -615,7 +595,7 @@ def test_the_real_roberta(world):
     theirs = AutoModel.from_pretrained(cfg.text_encoder)(torch.tensor([ids]), output_hidden_states=True).hidden_states[
         6
     ]
-    torch.testing.assert_close(bert.encode(recipe.Ragged.of([ids])).values, theirs[0], atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(bert.encode(Ragged.of([ids])).values, theirs[0], atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.slow

@@ -9,10 +9,11 @@ import safetensors.torch
 import torch
 from harness import fixture
 
+import common
 import train_xvlm as recipe
 from data import boxes, scores
 from data.batching.packing import Ragged
-from data.xvlm import batches as groups, original as xvlm
+from data.xvlm import batches, original
 from data.xvlm.evals import Reward
 from data.xvlm.samples import Row
 from data.xvlm.wordpieces import clean_caption, clean_question
@@ -81,7 +82,7 @@ def batch_of(rows, images=None, image_of=None):
     pixels = golden("images")["pixels"].permute(0, 2, 3, 1).numpy()
     images = range(len(rows)) if images is None else images
     image_of = range(len(rows)) if image_of is None else image_of
-    return groups.collate([pixels[i] for i in images], rows, image_of, [0] * len(rows), np.zeros((len(rows), 3)))
+    return batches.collate([pixels[i] for i in images], rows, image_of, [0] * len(rows), np.zeros((len(rows), 3)))
 
 
 def force_negatives(model, batch, case):
@@ -101,8 +102,8 @@ def outputs_of(module):
 
 
 def means(model, batch):
-    counts = dict(zip(groups.COUNTS, batch.counts.clamp(min=1)))
-    return {name: value / counts[model.TERMS[name]] for name, value in model(batch).items()}
+    counts = common.count_over_ranks([model.counts(batch)], batch.images.device)
+    return common.means(model(batch, named=True), counts)
 
 
 def check_gradients(model, loss, case):
@@ -110,7 +111,7 @@ def check_gradients(model, loss, case):
     loss.backward()
     grads = {name: p.grad for name, p in model.named_parameters()}
     close(torch.cat([grad.flatten() for grad in grads.values()]).norm(), case["grad_norm"])
-    theirs = xvlm.to_original(grads, model.spec["roberta"])
+    theirs = original.to_original(grads, model.spec["roberta"])
     for name, expected in below(case, "grad.").items():
         close(theirs[name], expected)
 
@@ -152,8 +153,8 @@ def test_pre_training(build, vision, text, kind):
 def test_export_is_the_originals_file(build, vision, text):
     weights = golden(f"pretrain_{vision}_{text}", "weights.")
     model = build("pretrain_4m_base", weights, vision=vision, text=text)
-    expected = {name: tensor for name, tensor in weights.items() if not name.endswith(xvlm.DERIVED)}
-    torch.testing.assert_close(xvlm.to_original(model.state_dict(), text == "roberta"), expected, rtol=0, atol=0)
+    expected = {name: tensor for name, tensor in weights.items() if not name.endswith(original.DERIVED)}
+    torch.testing.assert_close(original.to_original(model.state_dict(), text == "roberta"), expected, rtol=0, atol=0)
 
 
 def test_deit_and_its_regions(build):
@@ -172,7 +173,7 @@ def test_other_resolutions():
     for name in (name for name in cases if name.endswith(".in")):
         key = "vision.pos_embed" if name.startswith("abs") else "vision.swin.relative_position_bias_table"
         expected = cases[name[:-2] + "out"]
-        close(xvlm.adapt({key: cases[name]}, {key: expected}, 1)[0][key], expected)
+        close(original.adapt({key: cases[name]}, {key: expected}, 1)[0][key], expected)
 
 
 def test_the_optimizers_groups(build):
@@ -183,7 +184,9 @@ def test_the_optimizers_groups(build):
         for p in g["params"]
     }
     ours = [
-        xvlm.to_original({n: torch.full_like(p, rules[p][i], dtype=float) for n, p in model.named_parameters()}, False)
+        original.to_original(
+            {n: torch.full_like(p, rules[p][i], dtype=float) for n, p in model.named_parameters()}, False
+        )
         for i in range(2)
     ]
     for group in stated("keys")["param_groups"]:
@@ -197,9 +200,9 @@ TASKS = {"retrieval": "itr_coco", "bbox": "refcoco_bbox", "caption": "coco_capti
 @pytest.mark.parametrize("kind", ["retrieval", "bbox", "vqa", "nlvr", "nlvr_domain", "caption"])
 def test_what_each_task_takes_from_pre_training(build, kind):
     weights, model = pretrained(), build(TASKS.get(kind, kind), pretrained())
-    ours = xvlm.to_original(model.state_dict(), False)
+    ours = original.to_original(model.state_dict(), False)
     sources = {
-        name: source for name, source in stated("keys")["init_map"][kind].items() if not name.endswith(xvlm.DERIVED)
+        name: source for name, source in stated("keys")["init_map"][kind].items() if not name.endswith(original.DERIVED)
     }
     assert {name for name in ours if not name.startswith("vision_encoder.")} == set(sources)
     assert all(torch.equal(ours[name], weights[source]) for name, source in sources.items() if source)
@@ -309,10 +312,8 @@ def test_captioning(build):
     sequences, prompt = unpadded(case), len(model.prompt)
     batch = batch_of([Row(ids, targets=len(ids) - prompt) for ids in sequences])
     close(means(model, batch_of([Row(ids, targets=len(ids) - 1) for ids in sequences]))["caption"], case["domain_loss"])
-    model.training, logits = (
-        True,
-        outputs_of(model.decoder.head),
-    )  # for the label smoothing; the layers stay as they are
+    model.training = True  # for the label smoothing; the layers stay as they are
+    logits = outputs_of(model.decoder.head)
     loss = means(model, batch)["caption"]
     close(logits[0], torch.cat([row[prompt - 1 : len(ids) - 1] for row, ids in zip(case["logits"], sequences)]))
     close(loss, case["loss"])
@@ -363,7 +364,10 @@ def test_geotext(build):
     )
     force_negatives(model, batch, case)
     close(model.relation_logits(batch, model.see(batch))[order], case["pair_logits"])
-    close(means(model, batch)["spatial"] * batch.counts[-1], (case["pair_loss"] * batch.weights[order]).sum())
+    close(
+        means(model, batch)["spatial"] * model.counts(batch)["related"],
+        (case["pair_loss"] * batch.weights[order]).sum(),
+    )
 
     # The original keeps only each image's last pair; we keep all. With its choice, the loss and gradients are its own.
     is_last = torch.tensor(
