@@ -15,7 +15,7 @@ XVLM = RECIPES["xvlm"]
 ITC_TERM = '            "itc": common.Term(self.contrast(batch, features, bank), over="rows"),\n'
 ITM_HEAD = "        self.itm_head = mlp(self.width, 2)\n"
 TEXT_FEATURES = "self.text_proj(states.heads())  # at [CLS]"
-MAIN_STREAM = '        Stream("train_file", "pair"),\n'
+LAST_STREAM = 'own_terms=("bbox", "giou")),\n'
 HARDWARE = "    # Hardware\n"
 
 # A loss term
@@ -135,7 +135,7 @@ def test_a_new_weight_in_a_frozen_pretrained_tower_keeps_its_start_and_trains(un
 
 def with_stream(folder, stream):
     flag = "    train_file_web: list[str] = source([])  # more images with captions\n"
-    return edited(XVLM, folder, (MAIN_STREAM, f"{MAIN_STREAM}        {stream},\n"), (HARDWARE, flag + HARDWARE))
+    return edited(XVLM, folder, (LAST_STREAM, f"{LAST_STREAM}        {stream},\n"), (HARDWARE, flag + HARDWARE))
 
 
 def test_a_new_stream_is_one_flag_and_one_row(unbroken, tmp_path):
