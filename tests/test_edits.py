@@ -12,7 +12,7 @@ import torch
 from harness import ROOT, Job, assert_resumes_exactly, before_update, column, demo, edited, tensors
 
 OPTIMIZERS = "    optimizers = [make_optimizer(model, cfg)]\n"
-SECOND = """    second = [p for p in common.trained(model).values() if p.ndim == 2][-2:]
+SECOND = """    second = [p for p in common.trained(model).values() if p.ndim == 2][-3:-1]
     optimizers = [make_optimizer(model, cfg, leave_out=second), torch.optim.SGD(second, lr=0.5, momentum=0.9)]
 """
 
