@@ -75,8 +75,6 @@ def started(
         stack.enter_context(mishaps.explained(cfg))
         stop = stack.enter_context(StopRequest(cfg.out_dir, listen=cfg.mode == "train"))
         device = stack.enter_context(processes(device_name or cfg.device, **meeting))
-        if cfg.mode == "train":
-            on_rank_0(lambda: folders.require_trainable(cfg.out_dir))
         stack.enter_context(exclusive(cfg.out_dir, cfg.mode))
         cfg.precision = pick_precision(cfg.precision, device)
         try:
@@ -721,6 +719,8 @@ def find_start(
 
     What is no checkpoint of ours goes to `open_theirs`, which returns (file, content) or raises a UserError.
     """
+    if cfg.mode == "train":
+        on_rank_0(lambda: folders.require_trainable(cfg.out_dir))
     named = [place for place in places if place.path]
     for number, place in enumerate(named, 1):
         with blame(place.flag):
@@ -979,6 +979,7 @@ def _brief(row: Mapping[str, Any]) -> str:
 
 
 def finish(out_dir: str, step: int) -> None:
+    StopRequest.final_scoring = None  # another stage may follow
     on_rank_0(lambda: files.write_bytes(files.join(out_dir, "DONE"), f"{step}\n".encode()))
     say(f"done after {step} updates; results are in {out_dir}")
 

@@ -61,19 +61,8 @@ if TYPE_CHECKING or not __package__:  # a plain file in a clone
     from data.grounded.batches import Regions, RowBuilder, Rows, row_builder, squash
     from data.grounded.samples import MAX_BOXES, MAX_OVERLAP, Marks, Style
     from data.run import checkpoints, fields, flags
-    from data.run.fields import (
-        Amount,
-        Count,
-        CountOrZero,
-        Share,
-        fixed,
-        inherited,
-        option,
-        per_start,
-        pretrained,
-        shape,
-        source,
-    )
+    from data.run.fields import fixed, inherited, option, per_start, pretrained, shape, source
+    from data.run.kinds import Amount, BatchSize, Count, CountOrZero, Length, Share
 else:  # installed as nanorecipes
     from . import common
     from .data import boxes, former
@@ -90,19 +79,8 @@ else:  # installed as nanorecipes
     from .data.grounded.batches import Regions, RowBuilder, Rows, row_builder, squash
     from .data.grounded.samples import MAX_BOXES, MAX_OVERLAP, Marks, Style
     from .data.run import checkpoints, fields, flags
-    from .data.run.fields import (
-        Amount,
-        Count,
-        CountOrZero,
-        Share,
-        fixed,
-        inherited,
-        option,
-        per_start,
-        pretrained,
-        shape,
-        source,
-    )
+    from .data.run.fields import fixed, inherited, option, per_start, pretrained, shape, source
+    from .data.run.kinds import Amount, BatchSize, Count, CountOrZero, Length, Share
 
 if TYPE_CHECKING:
     from transformers import Cache, PreTrainedModel
@@ -152,9 +130,9 @@ class Config:
     mmc4_shards: str = source("", only="openflamingo")  # * interleaved documents and ChatGPT sequences
     pile_shards: str = source("")  # * plain text
     pile_freq: CountOrZero = fixed(1)  # plain text joins every n-th update; 0 for never
-    laion_max_tokens: int = fixed(32, least=2, only="openflamingo")  # * longer captions are cut
-    mmc4_max_tokens: int = fixed(256, least=2, only="openflamingo")  # longer documents are cut
-    pile_max_tokens: int = fixed(256, least=2, only="openflamingo")  # longer plain texts are cut
+    laion_max_tokens: Length = fixed(32, least=2, only="openflamingo")  # * longer captions are cut
+    mmc4_max_tokens: Length = fixed(256, least=2, only="openflamingo")  # longer documents are cut
+    pile_max_tokens: Length = fixed(256, least=2, only="openflamingo")  # longer plain texts are cut
     mmc4_matching: Literal["argmax", "assignment"] = fixed("argmax", only="openflamingo")  # best sentence, or 1-to-1
     mmc4_textsim_threshold: float = fixed(0.24, only="openflamingo")  # least cosine between an image and its sentence
     mmc4_min_image_bytes: int = fixed(11000, only="openflamingo")  # a document's smaller images are left out
@@ -172,9 +150,9 @@ class Config:
     train_num_samples_laion: Count | None = None  # captions in an epoch; default: 10000 samples of the first stream
     train_num_samples_mmc4: Count | None = option(None, only="openflamingo")  # documents in an epoch
     global_batch: Count | None = None  # * the first stream's samples an update; default: batch * accumulation * ranks
-    batch_size_laion: Count = 128  # * captions in one rank's forward pass; the streams keep the ratio of these sizes
-    batch_size_mmc4: Count = option(128, only="openflamingo")  # * documents in one rank's forward pass
-    batch_size_pile: Count = 128  # plain texts in one rank's forward pass
+    batch_size_laion: BatchSize = 128  # * captions in one rank's forward pass; the streams keep the sizes' ratio
+    batch_size_mmc4: BatchSize = option(128, only="openflamingo")  # * documents in one rank's forward pass
+    batch_size_pile: BatchSize = 128  # plain texts in one rank's forward pass
     gradient_accumulation_steps: Count = 1  # forward passes in an update; --global_batch raises it as needed
     loss_multiplier_laion: float = 1.0  # weight of the captions' loss
     loss_multiplier_mmc4: float = option(1.0, only="openflamingo")  # weight of the documents' loss
@@ -198,7 +176,7 @@ class Config:
     class_names: str = option("", only="openflamingo")  # a file of `folder name` lines; default: the folders' names
     eval_images: list[str] = option([])  # the benchmarks' image folders; default: beside their files
     eval_samples: CountOrZero = 0  # * at most this many items of each held-out set; 0 for all
-    eval_batch_size: int = option(16, least=2)  # held-out items in a forward pass
+    eval_batch_size: BatchSize = option(16, least=2)  # held-out items in a forward pass
     shots: CountOrZero = option(0, only="openflamingo")  # * demonstrations, with their images, before each item
     text_shots: CountOrZero = option(2, only="openflamingo")  # with --shots 0: demonstrations without their images
     rices: bool = option(False, only="openflamingo")  # demonstrate the most similar images, not random ones
@@ -234,7 +212,7 @@ class Config:
 
     # The grounded model's data, losses and evaluation
     instruct: bool = fixed(False, only="grounded")  # --laion_shards holds conversations
-    max_length: int = fixed(608, only="grounded")  # tokens in a row of samples; the batch sizes count rows
+    max_length: Length = fixed(608, only="grounded")  # tokens in a row of samples; the batch sizes count rows
     samples_per_row: Count | None = fixed(None, only="grounded")  # captions tried for a row; default: as many as fit
     single: bool = fixed(False, only="grounded")  # one caption in a row
     texts_per_row: Count = fixed(4, only="grounded")  # plain texts tried for a row
@@ -613,7 +591,7 @@ def train(cfg: Config, device: torch.device, stop: common.StopRequest) -> None:
             if progress.stopping:
                 return common.stopped(progress.step, saver.folder)
 
-    stop.release()
+    stop.begin_final_scoring()
     conclude(model, held_out, tasks, validation, progress.step, cfg, device)  # final scores, DONE
 
 
@@ -946,7 +924,6 @@ def evaluate(cfg: Config, device: torch.device) -> dict[str, float]:
     start = find_start(cfg)
     model, _ = build_model(cfg, start)
     model.to(device)
-    say(f"weights: {start.path}")
     scores = {
         **start.step_score(),
         **held_out_loss(model, streams, cfg, device),
@@ -1482,8 +1459,6 @@ def restore_run(start: common.Start, saver: common.Checkpointer, plan: Plan) -> 
     """The optimizers' state and the place in the run. The weights are loaded already."""
     if start.resume and start.theirs:
         return resume_theirs(start, saver.model, saver.optimizers, plan)
-    if start.path and not start.resume:
-        say(f"weights: {start.path}")
     return saver.restore(start)
 
 

@@ -50,7 +50,8 @@ if TYPE_CHECKING or not __package__:  # a plain file in a clone
     from data.formats.taskfiles import Entry
     from data.former import xvlm_terms
     from data.run import checkpoints, fields, flags, metrics, pictures
-    from data.run.fields import Amount, Count, CountOrZero, Share, fixed, option, per_start, pretrained, shape, source
+    from data.run.fields import fixed, option, per_start, pretrained, shape, source
+    from data.run.kinds import Amount, BatchSize, Count, CountOrZero, Length, Share
     from data.xvlm import batches, demo, evals, flags as xvlm_flags, original, towers
     from data.xvlm.batches import Batch, Request, Source, Stream
     from data.xvlm.evals import Shortlist, Split
@@ -68,7 +69,8 @@ else:  # installed as nanorecipes
     from .data.formats.taskfiles import Entry
     from .data.former import xvlm_terms
     from .data.run import checkpoints, fields, flags, metrics, pictures
-    from .data.run.fields import Amount, Count, CountOrZero, Share, fixed, option, per_start, pretrained, shape, source
+    from .data.run.fields import fixed, option, per_start, pretrained, shape, source
+    from .data.run.kinds import Amount, BatchSize, Count, CountOrZero, Length, Share
     from .data.xvlm import batches, demo, evals, flags as xvlm_flags, original, towers
     from .data.xvlm.batches import Batch, Request, Source, Stream
     from .data.xvlm.evals import Shortlist, Split
@@ -140,8 +142,8 @@ class Config:
     region_is_image_rpath: bool | None = None  # another --is_image_rpath for --train_file_regions
     region_caption_key: str | None = None  # another --caption_key for --train_file_regions
     region_tokenized: bool | None = None  # another --tokenized for --train_file_regions
-    max_words: Count = fixed(30)  # words in a text; longer texts are cut
-    max_tokens: int = fixed(40, least=3)  # tokens in a text, with [CLS]; longer texts are cut
+    max_words: Length = fixed(30)  # words in a text; longer texts are cut
+    max_tokens: Length = fixed(40, least=3)  # tokens in a text, with [CLS]; longer texts are cut
     crop_scale: Share = fixed(0.5, least=0.001)  # least share of an image's area in a training crop; 1 for no crop
     flip: bool = fixed(True)  # mirror half of the training images
     careful_hflip: bool = fixed(False)  # never mirror an image with boxes whose text says left or right
@@ -163,7 +165,7 @@ class Config:
     epochs: Count = 10  # * length of the run in passes over the data, if --steps is not given
     train_dataset_size: Count | None = None  # rows in an epoch; default: counted in the data
     global_batch: Count | None = None  # * rows in an update; default: --batch_size for each rank
-    batch_size: Count = 20  # * rows in one rank's forward pass
+    batch_size: BatchSize = 20  # * rows in one rank's forward pass
     group_size: Count | None = None  # rows that take hard negatives from each other; default: those of a forward pass
     region_batch_size: Count | None = None  # rows in a forward pass on regions; default: --batch_size
     max_images: Count | None = None  # records read for a forward pass on regions; default: 3/8 of its rows
@@ -182,8 +184,8 @@ class Config:
 
     # Evaluation and sampling
     eval_samples: CountOrZero = 0  # * most entries to take from the validation data, and from the test data; 0 for all
-    batch_size_test: Count = 32  # held-out entries in a forward pass
-    batch_size_test_text: Count = 256  # retrieval: texts, or pairs of an image and a text, in a forward pass
+    batch_size_test: BatchSize = 32  # held-out entries in a forward pass
+    batch_size_test_text: BatchSize = 256  # retrieval: texts, or pairs of image and text, in a forward pass
     k_test: Count = 128  # retrieval: candidates that the fusion layers re-rank; VQA: answers that are scored whole
     block_num: int | None = None  # weak grounding: the layer whose attention is read; default: the middle fusion layer
     prompt: str = fixed("a picture of ")  # captioning: the words before each caption
@@ -532,7 +534,8 @@ def train(cfg: Config, device: torch.device, stop: common.StopRequest) -> bool:
     parallel = common.parallelize(model.train(), model.blocks(), cfg, device)  # DDP or FSDP
     optimizers = [make_optimizer(model, cfg)]
     saver = common.Checkpointer(cfg, model, optimizers, identity, also=model.state_dict())
-    progress = saver.restore(start)  # step, positions in the data, loss scale, and every optimizer's state
+    judged_by = splits["val"].source.fingerprint() if "val" in splits else None
+    progress = saver.restore(start, judged_by)  # step, positions in the data, loss scale, and every optimizer's state
     if progress.stopping:  # that request has been honoured, and all stages share its file
         common.on_rank_0(lambda: files.remove(stop.file))
     say(f"{cfg.task}: {common.summary(model, cfg, device)}")
@@ -591,6 +594,7 @@ def train(cfg: Config, device: torch.device, stop: common.StopRequest) -> bool:
 
     for optimizer in optimizers:
         optimizer.state.clear()  # makes room for the best weights
+    stop.begin_final_scoring()
     conclude(model, splits, validation, progress, plan, cfg, device)  # final scores, DONE
     return True
 
@@ -855,7 +859,7 @@ def conclude(
         results = final_scores(model, splits, cfg, device, epoch, validation)
         common.report(cfg.out_dir, {"step": progress.step, **results})
     elif splits:
-        evaluate(dataclasses.replace(cfg, mode="eval"), device, epoch)
+        evaluate(dataclasses.replace(cfg, mode="eval", init=""), device, epoch)
     common.finish(cfg.out_dir, progress.step)
 
 
@@ -1536,7 +1540,7 @@ def load_from_any_task(model: XVLM, cfg: Config, start: common.Start) -> None:
     own = model.state_dict()
     state, dropped = original.adapt(state, own, model.spec["fusion_layer"])
     unused = f"; not used: {', '.join(dropped)}" if dropped else ""
-    say(f"weights: {start.path}, in the {layout} layout{unused}")
+    say(f"they are in the {layout} layout{unused}")
 
     fresh = []  # the modules that start from random weights, which only training allows
     if cfg.mode == "train":
@@ -2441,9 +2445,10 @@ def config_of_task(name: str, given: dict[str, Any], in_file: dict[str, Any]) ->
 
     mode = settings.get("mode", "train")
     stored = flags.stored_config(settings.get("out_dir")) or flags.stored_config(settings.get("init"))
-    if stored and stored.get("task") != name:
-        settings["mode"] = "train"  # so that only the model's flags are taken from another task's checkpoint
     run_name = f"{flags.recipe_name(__file__)}-{name}"
+    if stored and stored.get("task") != name:
+        settings["out_dir"] = settings.get("out_dir") or flags.default_folder(settings, run_name)
+        settings["mode"] = "train"  # so that only the model's flags are taken from another task's checkpoint
     cfg = flags.resolve_config(Config, presets, settings, run_name, inputs=["task"], beneath=lambda _: defaults)
     cfg.task = name
     cfg.mode = mode
@@ -2474,14 +2479,16 @@ def parse_stages(argv: Sequence[str] | None = None) -> list[Config]:
     about = __doc__.replace(flags.MAP_HEADING, f"\n{xvlm_flags.listing(TASKS)}\n{flags.MAP_HEADING}")
     given, in_file = xvlm_flags.read_command(Config, PRESETS, argv, about)
     name = xvlm_flags.task_named(given, in_file, list(TASKS), default=Config.task)
-    top = given.get("out_dir") or f"runs/{flags.recipe_name(__file__)}-{name}-{given.get('preset') or 'custom'}"
     if TASKS[name].after and given.get("mode", "train") == "train":
         given["mode"] = "eval"
     if TASKS[name].domain:  # --config is for the first stage
+        run_name = f"{flags.recipe_name(__file__)}-{name}"
+        top = given.get("out_dir") or flags.default_folder(given, run_name, stages=["domain", "finetune"])
         for_finetuning = xvlm_flags.in_file(Config, given, "config_finetune")
         last = config_of_task(name, {**given, "out_dir": f"{top}/finetune"}, for_finetuning)
     else:
         last = config_of_task(name, given, in_file)
+        top = last.out_dir
 
     earlier = configs_before(last, top, given, in_file)
     if earlier:

@@ -183,9 +183,10 @@ def recipe_name(script: str) -> str:
     return stem.replace("_", "-")
 
 
-def default_folder(given: Mapping[str, Any], name: str, weights: Sequence[str] = ()) -> str:
-    """For a command without --out_dir. `weights` are flags that name a whole model, as --init does."""
-    return folders.choose_default(f"runs/{name}", given, [*folders.STARTS, *weights])
+def default_folder(given: Mapping[str, Any], name: str, weights: Sequence[str] = (), stages: Sequence[str] = ()) -> str:
+    """For a command without --out_dir. `weights` are further flags that name a whole model, as --init does."""
+    first_choice = f"runs/{name}-{given.get('preset') or 'custom'}"
+    return folders.choose_default(first_choice, given, [*folders.STARTS, *weights], stages)
 
 
 def stored_config(path: str | None) -> dict[str, Any]:
@@ -248,7 +249,7 @@ def resolve_config(
         say("no preset, config, data or checkpoint was named: running --preset demo")
         preset = "demo"
         names_nothing = False
-    out_dir = given.get("out_dir") or default_folder(given, f"{name}-{preset or 'custom'}", weights)
+    out_dir = given.get("out_dir") or default_folder({**given, "preset": preset}, name, weights)
     _require_writable(out_dir)
 
     stored = _taken_over(config, [out_dir, *starts], per_start)

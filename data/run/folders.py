@@ -29,14 +29,19 @@ def recorded_config(folder: str) -> dict[str, Any] | None:
     return content if isinstance(content, dict) and "versions" in content else None
 
 
-def choose_default(first_choice: str, given: Mapping[str, Any], starts: Sequence[str]) -> str:
+def choose_default(
+    first_choice: str, given: Mapping[str, Any], starts: Sequence[str], stages: Sequence[str] = ()
+) -> str:
     """The first of runs/x, runs/x-2, ... that is empty, or was made with the weights that this command names.
 
-    `starts` are the flags that name weights. Other data or other pretrained parts are refused when they are compared.
+    `starts` are the flags that name weights; other data is refused when a run compares it. A run with `stages` has
+    its files in sub-folders of those names.
     """
+    named = {flag: given[flag] for flag in starts if given.get(flag)}
     folder = first_choice
     for number in itertools.count(2):
-        if _serves(folder, given, starts):
+        parts = [files.join(folder, stage) for stage in stages] or [folder]
+        if _serves(parts, named, given.get("mode", "train")):
             break
         folder = f"{first_choice}-{number}"
     if folder != first_choice:
@@ -44,13 +49,11 @@ def choose_default(first_choice: str, given: Mapping[str, Any], starts: Sequence
     return folder
 
 
-def _serves(folder: str, given: Mapping[str, Any], starts: Sequence[str]) -> bool:
-    named_starts = [flag for flag in starts if given.get(flag)]
-    is_training = given.get("mode", "train") == "train"
-    if named_starts and not is_training and checkpoints.committed(folder):
+def _serves(parts: Sequence[str], named: Mapping[str, str], mode: str) -> bool:
+    if named and mode != "train" and any(map(checkpoints.committed, parts)):
         return False  # its checkpoint would be taken in place of the named weights
-    recorded = recorded_config(folder) or {}
-    return all(recorded.get(flag, given[flag]) == given[flag] for flag in named_starts)
+    recorded: dict[str, Any] = next(filter(None, map(recorded_config, parts)), {})
+    return all(recorded.get(flag, path) == path for flag, path in named.items())
 
 
 def require_trainable(folder: str) -> None:

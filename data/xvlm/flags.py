@@ -69,7 +69,7 @@ SECTIONS = {  # in each section of the original's files, the flag for each key
 def read(url: str) -> dict[str, Any]:
     """A YAML file's values by flag, with the original's sections flattened."""
     flat = {}
-    for name, value in text.read_yaml(url).items():
+    for name, value in text.read_yaml(url, as_text=True).items():
         if name not in SECTIONS or not isinstance(value, dict):
             flat[name] = value
             continue

@@ -22,6 +22,7 @@ from harness import RECIPES, ROOT, Job, assert_identical, before_update, column,
 from data import convert, shapes
 from data.batching.order import Order, generator
 from data.errors import UserError
+from data.flamingo.demo import DEMO
 from data.formats import files, shards
 from data.mae.batches import Views
 from data.mae.samples import Folder, Sharded
@@ -121,12 +122,11 @@ def pause_at(at, path, step, optimizer):
 
 @pytest.mark.s3
 def test_a_run_on_s3_waits_out_one_outage_and_resumes_after_a_longer_one(s3, unbroken, tmp_path):
-    import train_flamingo
 
     recipe = RECIPES["flamingo"]
     reference = unbroken(recipe)
     # One file at a time: a young SeaweedFS drops its own connections under a burst, and this client does not retry.
-    s3.client().put(f"{train_flamingo.DEMO}/shards", "bucket/shards", recursive=True, batch_size=1)
+    s3.client().put(f"{DEMO}/shards", "bucket/shards", recursive=True, batch_size=1)
     s3.client().pipe_file("bucket/run.yaml", b"laion_shards: s3://bucket/shards/captions/train/*.tar")
     flags = "--config s3://bucket/run.yaml --mmc4_shards s3://bucket/shards/documents/train --workers 1"
 
