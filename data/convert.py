@@ -20,7 +20,7 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any, Dict, TypeVar
 
 from .batching.order import subset
 from .boxes import Box
@@ -34,7 +34,7 @@ from .formats.lines import Lines
 from .formats.shards import MANIFEST, Members, expand_braces, holds_shards, write_shards
 
 T = TypeVar("T")
-Ref = dict[str, Any]  # one of RefCOCO's objects
+Ref = Dict[str, Any]  # one of RefCOCO's objects
 
 IMAGE_COLUMNS = captions.IMAGE_COLUMNS
 TEXT_COLUMNS = captions.TEXT_COLUMNS
@@ -169,13 +169,7 @@ def write_all(read: Callable[[argparse.Namespace, Counter[str]], Iterator[Member
         raise UserError(f"{args.images} is not a folder")
 
     skipped: Counter[str] = Counter()
-    try:
-        count = write_shards(read(args, skipped), args.out, args.per_shard)
-    except BaseException:  # half a data set would pass for a whole one
-        for name in files.names_in(args.out):
-            if name.endswith(".tar"):
-                files.remove(files.join(args.out, name))
-        raise
+    count = write_shards(read(args, skipped), args.out, args.per_shard)
     if not count:
         raise UserError(with_skipped(f"no usable samples in {args.source}", skipped))
     shards = math.ceil(count / args.per_shard)

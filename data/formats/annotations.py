@@ -9,14 +9,15 @@ from typing import Any, TypeVar
 
 from ..console import say
 from ..errors import UserError, some
+from .splits import TEST, TRAINING, VALIDATION
 
 T = TypeVar("T")
 
 ID = (int, float, str)  # the types of an id. pandas writes 7 as 7.0
 SPLITS = {  # the usual names of splits, each with the split that it belongs to
-    **dict.fromkeys(["train", "training", "restval"], "train"),  # Karpathy's restval is trained on
-    **dict.fromkeys(["val", "valid", "validation", "dev"], "val"),
-    **dict.fromkeys(["test", "testing"], "test"),
+    **dict.fromkeys([*TRAINING, "restval"], "train"),  # Karpathy's restval is trained on
+    **dict.fromkeys(VALIDATION, "val"),
+    **dict.fromkeys(TEST, "test"),
 }
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from .. import boxes
 from ..console import say
-from ..errors import Rejected
+from ..errors import Rejected, UserError
 from . import images
 
 
@@ -82,6 +82,17 @@ class Fitter:
             self.warn(name, "has another size than is stated, so its boxes are scaled to it")
         elif header.orientation != images.UPRIGHT and (stated is None or header.size == header.stored_size):
             self.warn(name, "is turned by its EXIF tag; its boxes are taken to be for the upright picture")
+        return frame
+
+    def fitted(self, image: str | bytes, row: dict[str, Any], box: boxes.Box, name: str) -> Frame:
+        """For a benchmark or a task's file, where a wrong size is an error. Damage is left to whoever reads it."""
+        try:
+            frame = self.frame(image, stated_size(row), name)
+        except Rejected as rejected:
+            if rejected.reason == "wrong_size":
+                raise UserError(f"{rejected.detail}; use the original images, or convert with --stretched") from None
+            return Frame((0, 0), (0, 0))
+        self.check_inside(frame.box(box), frame.size, name)
         return frame
 
     def check_inside(self, box: boxes.Box, size: Sequence[int], name: str) -> None:

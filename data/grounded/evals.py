@@ -14,7 +14,8 @@ from .. import boxes, scores
 from ..batching.order import subset
 from ..errors import UserError, blame
 from ..flamingo.evals import PICTURED, image_finder
-from ..formats import files, images, layouts, taskfiles, text
+from ..formats import files, frames, images, layouts, taskfiles, text
+from ..formats.annotations import as_text
 from ..run import pictures
 from ..run.fields import AnyConfig
 
@@ -46,22 +47,28 @@ def read_refcoco(url: str, finder: layouts.ImageFinder | None) -> list[Item]:
     if text.is_json(url):
         image_folder = finder.folders[0] if finder else ""
         entries = taskfiles.read([url], ["image", "text", "bbox"], {"": image_folder})
+        taskfiles.fit_boxes(entries)
         return [Item(entry["urls"], [entry["text"]], entry["bbox"], id=entry.get("ref_id")) for entry in entries]
+    fitter = frames.Fitter()
     items = []
     for number, line in text.read_lines(url):
         if not line.strip():
             continue
         try:
-            items.append(_refcoco_item(line))
+            item = _refcoco_item(line)
         except ValueError:
             expected = "id, image id, text, x1,y1,x2,y2 and base64, between tabs"
             raise UserError(f"{url}, line {number}: expected {expected}") from None
+        fitter.fitted(item.images[0], {}, item.truth, f"the image of {url}, line {number}")
+        items.append(item)
     return items
 
 
 def _refcoco_item(line: str) -> Item:
     name, _, phrase, corners, image = [cell.strip(' "') for cell in line.strip().split("\t")]
     x1, y1, x2, y2 = map(float, corners.split(","))
+    if not (x1 <= x2 and y1 <= y2):
+        raise ValueError("not corners")
     return Item([base64.urlsafe_b64decode(image)], [phrase], [x1, y1, x2 - x1, y2 - y1], id=name)
 
 
@@ -77,15 +84,18 @@ def expression_forms(phrase: str) -> tuple[str, str]:
 def read_aro(url: str, finder: layouts.ImageFinder | None) -> list[Item]:
     """ARO's visual_genome_relation.json. The texts are A, R and B of "the A is R the B"."""
     finder = finder or layouts.ImageFinder.beside(url)
+    fitter = frames.Fitter()
     items = []
     for where, row in text.read_records(url):
-        caption = str(row.get("true_caption")).strip().rstrip(".")
+        caption = as_text(row.get("true_caption"), where).strip().rstrip(".")
         parts = re.fullmatch(r"the (.+?) is (.+) the (.+)", caption)
         crop: list[Any] = [row.get(key) for key in ("bbox_x", "bbox_y", "bbox_w", "bbox_h")]
         has_crop = boxes.is_box(crop) and min(crop[2:]) >= 1
         if not (parts and has_crop and isinstance(row.get("image_path"), str)):
             raise UserError(f'{where}: expected image_path, bbox_x, _y, _w, _h and a true_caption "the A is R the B"')
-        items.append(Item([finder.find(row["image_path"], url)], list(parts.groups()), crop=crop))
+        image = finder.find(row["image_path"], url)
+        frame = fitter.fitted(image, row, crop, image)
+        items.append(Item([image], list(parts.groups()), crop=frame.box(crop)))
     return items
 
 
@@ -99,6 +109,13 @@ def _is_cola_entry(entry: Any) -> bool:
     return True
 
 
+def _cola_path(name: str, finder: layouts.ImageFinder) -> str:
+    """The published file has web addresses, of which only the last part counts."""
+    path = name.replace("\\", "/")
+    is_here = "://" not in path and files.first_existing(files.join(folder, path) for folder in finder.folders)
+    return path if is_here else files.basename(path)
+
+
 def read_cola(url: str, finder: layouts.ImageFinder | None) -> list[Item]:
     """A list of [image, caption, image, caption]. A caption is `attributes noun # relation # attributes noun`."""
     content = text.read_json(url)
@@ -109,8 +126,8 @@ def read_cola(url: str, finder: layouts.ImageFinder | None) -> list[Item]:
         if not _is_cola_entry(entry):
             expected = "[image, caption, image, caption], as in `red cup # on # table`"
             raise UserError(f"{url}, entry {number}: expected {expected}")
-        urls = [finder.find(files.basename(name), url) for name in entry[::2]]
-        items.append(Item(urls, texts=entry[1::2]))
+        urls = [finder.find(_cola_path(name, finder), url) for name in entry[::2]]
+        items.append(Item(urls, texts=[as_text(caption, url) for caption in entry[1::2]]))
     return items
 
 

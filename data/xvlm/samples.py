@@ -18,8 +18,8 @@ from PIL import Image
 
 from .. import boxes
 from ..batching import crops
-from ..errors import Rejected
-from ..formats import images
+from ..errors import Rejected, UserError
+from ..formats import frames, images, layouts
 from ..formats.taskfiles import Entry, as_list, label_of
 from .retouch import retouch
 from .wordpieces import Masking, Vocabulary, clean_caption, clean_question
@@ -57,13 +57,18 @@ class Layout:
     tokenized: bool = False
 
     def image(self, record: dict[str, Any]) -> Image.Image:
+        source = self.source(record)
+        return images.read(source) if isinstance(source, str) else images.decode(source)
+
+    def source(self, record: dict[str, Any]) -> str | bytes:
+        """The image's URL, or its file's content."""
         value = record.get(self.image_key)
         if not isinstance(value, (str, bytes)):
             raise Rejected("missing_member", f'no "{self.image_key}" among {", ".join(record)}')
         if self.is_image_rpath and isinstance(value, str):
-            return images.read(value[:4096])  # no path is longer, and an error would quote all of it
+            return value[:4096]  # no path is longer, and an error would quote all of it
         try:
-            return images.decode(value if isinstance(value, bytes) else base64.b64decode(value))
+            return value if isinstance(value, bytes) else base64.b64decode(value)
         except ValueError:
             raise Rejected("bad_image", f'"{self.image_key}" is not base64; is it a path (--is_image_rpath)?') from None
 
@@ -97,21 +102,43 @@ def _area(box: boxes.Box) -> float:
     return width * height
 
 
-def _regions_in(record: dict[str, Any], image: Image.Image) -> list[_Region]:
+def _frame_of(record: dict[str, Any], image: Image.Image, layout: Layout) -> frames.Frame:
+    """The picture that a record's boxes are for: that of its "width" and "height", if it has those."""
+    stated = frames.stated_size(record)
+    if stated in (None, image.size):
+        return frames.Frame(image.size, image.size)
+    try:
+        return frames.frame_of(images.header(layout.source(record)), stated, "the image")
+    except Rejected as rejected:
+        raise Rejected("bad_json", rejected.detail) from None
+
+
+def _plain_box(element: dict[str, Any]) -> boxes.Box:
+    try:
+        return layouts.plain_box({**element, "bbox": element["bb"][:4]}, None, "a region")
+    except UserError as error:
+        raise Rejected("bad_json", str(error)) from None
+
+
+def _regions_in(record: dict[str, Any], frame: frames.Frame) -> list[_Region]:
     def has_box(element: Any) -> bool:
         return isinstance(element, dict) and boxes.is_box(element.get("bb"))
 
     elements = record.get("elems")
     if not isinstance(elements, list) or not all(map(has_box, elements)):
         raise Rejected("missing_member", 'no "elems" with a box "bb" in each')
+    found = [[int(value) for value in frame.box(_plain_box(element))] for element in elements]
     regions = []
-    for element in elements:
-        stated = [int(value) for value in element["bb"][:4]]
-        box = boxes.overlap(stated, [0, 0, *image.size])
+    for stated, element in zip(found, elements):
+        box = boxes.overlap(stated, [0, 0, *frame.size])
         if _area(box):
             regions.append(_Region(box, element))
     if not regions:
         raise Rejected("empty", "no box lies in the image")
+    if 2 * sum(boxes.is_far_outside(box, *frame.size) for box in found) > max(2, len(found)):
+        raise Rejected(
+            "bad_json", 'most boxes reach far outside the image; if it was resized, add "width" and "height"'
+        )
     return regions
 
 
@@ -143,6 +170,7 @@ class Reader:
 
     def row(self, sentence: str, clean: Callable[..., str] = clean_caption, closed: bool = False) -> Row:
         """`closed` is for a decoder: it puts the prompt in front, ends with [SEP] and makes the sentence the target."""
+        sentence = sentence.encode(errors="replace").decode()  # a tokenizer raises on half a surrogate pair
         if self.layout.tokenized:
             body = self.vocabulary.encode(sentence, tokenized=True)
             lost_words = False
@@ -222,7 +250,7 @@ class Reader:
         """Pre-training: a crop around one region, with a row for the image's caption and for each region in it."""
         key = self.layout.caption_key
         image = self.layout.image(record)
-        regions = _regions_in(record, image)
+        regions = _regions_in(record, _frame_of(record, image, self.layout))
         sentences = [record.get(key)]
         for region in regions:
             sentences += [region.element.get(key), region.element.get("attributes")]
@@ -300,6 +328,8 @@ class Reader:
         """Grounding with boxes. An entry without one, as in --mode sample, gets the whole image."""
         row = self.row(entry["text"])
         image = images.read(entry["urls"][0])
+        if frames.stated_size(entry) not in (None, image.size):
+            raise Rejected("bad_json", f'{entry["urls"][0]} does not have the "width" and "height" of its entry')
         whole_image = [0, 0, *image.size]
         box = boxes.overlap(entry.get("bbox") or whole_image, whole_image)
         if not _area(box):
