@@ -17,9 +17,10 @@ from data.run import flags
 LORA = RECIPES["lora"]
 
 
-def test_a_flag_that_is_never_read_is_named_and_no_other(recipe, unbroken, tmp_path):
+def test_a_flag_that_is_never_read_is_named_and_no_other(recipe, tmp_path):
     output = demo(recipe, tmp_path, "--steps 2 --wandb_project mine").succeeds().output
-    assert "note: --wandb_project had no effect" in output
+    unused = "--max_new_tokens, --wandb_project" if "grounded" in recipe.flags else "--wandb_project"  # it only points
+    assert f"note: {unused} had no effect" in output
     evaluating = "--mode eval --lr 0.1 --eval_samples 4 --clip 2 --device cpu --out_dir".split()
     assert "note: --lr, --clip had no effect" in Job(recipe.module, *evaluating, tmp_path).succeeds().output
 
