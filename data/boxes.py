@@ -24,6 +24,16 @@ def is_box(value: Any) -> bool:
     return all(isinstance(number, (int, float)) and math.isfinite(number) for number in value[:4])
 
 
+def parsed(value: Any) -> Any:
+    """A list from a user's file, with the numbers that it has as text made numbers. Anything else stays as it is."""
+    if not isinstance(value, list):
+        return value
+    try:
+        return [float(part) if isinstance(part, str) else parsed(part) for part in value]
+    except ValueError:
+        return value
+
+
 def to_centre(box: Box, width: float, height: float) -> list[float]:
     """The centred form of a box in an image of this width and height."""
     x, y, w, h = box[:4]

@@ -173,7 +173,7 @@ def write_all(read: Callable[[argparse.Namespace, Counter[str]], Iterator[Member
     if not count:
         raise UserError(with_skipped(f"no usable samples in {args.source}", skipped))
     shards = math.ceil(count / args.per_shard)
-    print(with_skipped(f"wrote {count} samples in {shards} shards to {args.out}", skipped))
+    say(with_skipped(f"wrote {count} samples in {shards} shards to {args.out}", skipped))
 
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -307,7 +307,7 @@ def write_manifest(pattern: str, url: str) -> None:
         raise UserError(f"{url} exists and is no manifest of shards; delete it or choose another name")
     listed = Lines([pattern], progress=True)  # it takes tar shards as well as files of lines
     listed.write_manifest(url)
-    print(f"listed {listed.fingerprint()} in {url}")
+    say(f"listed {listed.fingerprint()} in {url}")
 
 
 def _convert(args: argparse.Namespace) -> None:

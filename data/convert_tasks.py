@@ -23,6 +23,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from .boxes import Box
+from .console import say
 from .convert import (
     fitted_expressions,
     fitted_objects,
@@ -157,7 +158,7 @@ def nlvr2(args: argparse.Namespace, skipped: Counter[str]) -> Entries:
             absent += 1
         yield {"images": [left, right], "sentence": sentence, "label": str(label).capitalize()}
     if absent:
-        print(f"warning: the images of {absent} entries are not in {folder}")
+        say(f"warning: the images of {absent} entries are not in {folder}")
 
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -210,7 +211,7 @@ def convert(args: argparse.Namespace) -> None:
             raise UserError(with_skipped(f"no usable entries in {args.source}", skipped))
         if is_list:
             file.write(b"]\n")
-    print(with_skipped(f"wrote {count} entries to {args.out}", skipped))
+    say(with_skipped(f"wrote {count} entries to {args.out}", skipped))
 
 
 def _add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -142,7 +142,7 @@ def test_flickr8ks_folder():
     for number, split in enumerate(["train", "dev"]):
         write(f"f/Images/{number}.png", png(number))
         write(f"f/Flickr_8k.{split}Images.txt", f"{number}.png\r\n")
-    write("f/Flickr8k.token.txt", '0.png#0\t"A dog\n0.png#1\tNo. #2\n\n1.png#0\tA cat .\n')
+    write("f/Flickr8k.token.txt", '0.png#0\t"A dog\n0.png#1\tNo. #2\n\n"1.png#0"\t"A cat ."\n')
     assert pairs("folder f a") == [('"A dog', 0), ("No. #2", 0)]
     assert pairs("folder f b --splits val") == [("A cat .", 1)]
 
@@ -200,7 +200,7 @@ def test_every_converter_fits_boxes_to_the_real_image(capsys):
     write("captions.json", coco(*[(name, name, "a kite") for name in names]))
     instances = {
         "images": [{"id": name, "file_name": name, **size} for name in names],
-        "annotations": [{"image_id": name, "category_id": 1, "bbox": box} for name in names],
+        "annotations": [{"image_id": name, "category_id": 1, "bbox": list(map(str, box))} for name in names],
         "categories": [{"id": "1", "name": "kite"}],
     }
     write("instances.json", instances)
@@ -247,6 +247,14 @@ def test_grit_skips_what_is_damaged_oversized_or_padded(capsys, monkeypatch):
     monkeypatch.setattr(images, "MAX_BYTES", 1000)
     assert len(run(convert_grounded, "grit rows.json b")) == 1
     assert "skipped 1 (missing_image); skipped 1 (too_large)" in capsys.readouterr().out
+
+
+def test_a_folder_of_classes_names_what_it_passes_over_or_joins(capsys):
+    for path in ("n1/a.png", "n1/more/b.png", "n2/c.png", "stray.png"):
+        write(f"val/{path}", png(1))
+    assert len(layouts.read_image_folder("val", {"n1": "crane", "n2": "crane"})) == 2
+    said = capsys.readouterr().out
+    assert "not used: n1/more, stray.png" in said and "n1, n2 are all called crane" in said
 
 
 def test_idx_files_by_their_other_name_and_with_an_absurd_size(capsys):

@@ -27,7 +27,9 @@ CAPTION_FILES = [  # tables that a folder of images may hold; the first that is 
     for packing in ("", ".gz", ".zip")
     for stem, suffix in itertools.product(["metadata", "captions"], ["csv", "tsv", "jsonl", "json", "parquet"])
 ]
-TOKEN_LINE = re.compile(r"(?P<name>[^\t]+)#\d+\t(?P<caption>.*)")  # Flickr8k's: `name.jpg#0`, a tab and a caption
+TOKEN_LINE = re.compile(  # Flickr8k's: `name.jpg#0`, a tab and a caption. A spreadsheet may have quoted them
+    r'^ *"?(?P<name>[^\t\n"]+\.[\w.]+)#\d+"? *\t(?P<caption>[^\t\n]*)\s*$', re.MULTILINE
+)
 
 
 class Embedded(NamedTuple):
@@ -98,9 +100,18 @@ class FolderReader:
 
     def _table_rows(self, folder: str, table: str, split: str = "") -> list[Row]:
         finder = ImageFinder([folder], may_lack=True)
-        if not tables.has_records(table) and TOKEN_LINE.match(text.start_of(table)):
+        if not tables.has_records(table) and TOKEN_LINE.search(text.start_of(table)):
             self._usual_split = "train"
-            return _token_rows(table, finder)
+            rows = _token_rows(table, finder)
+        else:
+            rows = self._headed_rows(table, finder, split)
+        captioned = {image for _, (image, _) in rows}
+        others = [name for name, url in finder.by_name.items() if url not in captioned]
+        if others:
+            say(f"{table} has no row for {len(others)} images in {folder}: {some(others, 3)}")
+        return rows
+
+    def _headed_rows(self, table: str, finder: ImageFinder, split: str) -> list[Row]:
         rows: list[Row] = []
         for where, row in tables.read(table, self.image_columns, self.text_columns):
             image = self._image(tables.pick(row, self.image_columns, where), finder, table, where)
@@ -139,12 +150,15 @@ def _token_rows(url: str, finder: ImageFinder) -> list[Row]:
     split_of = _listed_splits(os.path.dirname(url) or ".")
     rows: list[Row] = []
     for number, line in text.read_lines(url):
-        if not line.strip():
+        found = TOKEN_LINE.match(line)
+        is_title = not found and not rows and not re.search(r"#\d", line)
+        if is_title or not line.strip():
             continue
-        found = TOKEN_LINE.match(line.lstrip())
         if not found:
             raise UserError(f"{url}, line {number}: expected `name.jpg#0`, a tab and a caption")
-        rows.append((split_of.get(found["name"], ""), (finder.find(found["name"], url), found["caption"])))
+        quoted = re.fullmatch(r'"((?:[^"]|"")*)"', found["caption"].strip())
+        caption = quoted[1].replace('""', '"') if quoted else found["caption"]
+        rows.append((split_of.get(found["name"], ""), (finder.find(found["name"], url), caption)))
     return rows
 
 

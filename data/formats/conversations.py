@@ -34,7 +34,8 @@ def read(row: dict[str, Any], where: str) -> Conversation:
         role_field, text_field = ("role", "content") if "role" in turn else ("from", "value")
         role = ROLES.get(str(turn.get(role_field)).strip().lower())
         if not role or turn.get(text_field) is None:
-            raise UserError(f'{where}: each turn needs a "{text_field}", and a "{role_field}" of {", ".join(ROLES)}')
+            needed = f'a "{text_field}", and a "{role_field}" of {", ".join(ROLES)}'
+            raise UserError(f"{where}: each turn needs {needed}; found {str(turn)[:60]}")
         unused += _filled_fields(turn, besides=[role_field, text_field])
         said = _said(turn[text_field], where)
         shows_image = shows_image or PLACEHOLDER in said

@@ -13,7 +13,7 @@ from .. import boxes
 from ..console import say
 from ..errors import UserError, some
 from . import files, frames, images, pickles, text
-from .annotations import ID, as_text, by_id, id_text, of_splits, one_line, table
+from .annotations import ID, as_text, by_id, id_text, name_unused, of_splits, one_line, table
 from .finder import ImageFinder, Missing
 
 
@@ -127,7 +127,7 @@ def read_coco_objects(url: str, finder: ImageFinder | None = None) -> dict[str, 
         elif min(width, height) < 2:
             left_out["boxes under two pixels"] += 1
         else:
-            thing = CocoObject(as_text(category["name"], where), box, size)
+            thing = CocoObject(as_text(category["name"], where).strip(), box, size)
             objects.setdefault(finder.find(image["file_name"], url), []).append(thing)
     if left_out:
         say(f"{url}: left out {' and '.join(f'{count} {what}' for what, count in left_out.items())}")
@@ -136,7 +136,7 @@ def read_coco_objects(url: str, finder: ImageFinder | None = None) -> dict[str, 
 
 def plain_box(row: dict[str, Any], size: Sequence[float] | None, where: str) -> list[float]:
     """A row's "bbox". One with a rotation, as CVAT exports it, gives the plain box around it, within the image."""
-    box = row["bbox"]
+    box = boxes.parsed(row["bbox"])
     if not boxes.is_box(box):
         raise UserError(f'{where}: its "bbox" is not four numbers')
     stated = {**row, **row["attributes"]} if isinstance(row.get("attributes"), dict) else row
@@ -283,16 +283,26 @@ def _class_names_in_json(document: dict[str, Any]) -> dict[str, str]:
 def read_image_folder(folder: str, names: dict[str, str] | None = None) -> list[Item]:
     """The images at folder/<class>/<image>. Without `names`, a class is called after its folder."""
     items = []
+    passed_over = []
+    folders_of: dict[str, list[str]] = {}  # each class name
     for label in files.names_in(folder):
         class_folder = files.join(folder, label)
-        image_names = [name for name in files.names_in(class_folder) if images.is_image_name(name)]
+        inside = files.names_in(class_folder)
+        image_names = list(filter(images.is_image_name, inside))
+        passed_over += [label] if images.is_image_name(label) else []
+        passed_over += [f"{label}/{name}" for name in inside if "." not in name]
         if not image_names:
             continue
         if names is not None and label not in names:
             raise UserError(f"the class names have no entry for {class_folder}")
         class_name = label.replace("_", " ") if names is None else names[label]
+        folders_of.setdefault(class_name, []).append(label)
         for name in image_names:
             items.append(Item(f"{label}/{name}", files.join(class_folder, name), [class_name]))
     if not items:
         raise UserError(f"no images in {folder}/<class>/; give the folder of one split, such as imagenet/val")
+    name_unused(folder, passed_over)
+    for class_name, labels in folders_of.items():
+        if len(labels) > 1:
+            say(f"warning: {folder}: {some(labels)} are all called {class_name}, and count as one class")
     return items

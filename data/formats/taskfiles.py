@@ -17,7 +17,7 @@ from .columns import say_once
 Entry = dict[str, Any]  # a file's own fields, with "urls" for its images and "idx" to number the distinct ones
 
 LABELS = {"true": 1, "1": 1, "false": 0, "0": 0}  # NLVR's, in lower case
-TEXTS = ("question", "sentence", "text", "caption", "answer")  # fields that hold a text, or a list of texts
+TEXTS = {"question", "sentence", "text", "caption", "answer"}  # fields that hold a text, or a list of texts
 OTHER_FIELDS = ("dataset", "split", "width", "height", "ref_id", "question_id")  # used, besides those of CHECKS
 REMOTE_CHECKS = 256  # remote images whose size is checked at the start, as long as all of them are as stated
 
@@ -75,10 +75,12 @@ def _image_url(name: str, root: str) -> str:
     return files.join(root, name) if root and not is_absolute else name
 
 
-def _tidy_texts(entry: Entry, where: str) -> None:
-    """An answer such as 2 is text too."""
-    for field in TEXTS:
-        value = entry.get(field)
+def _tidy(entry: Entry, where: str) -> None:
+    """An answer such as 2 is text too, and a coordinate such as "2" is a number."""
+    for field in entry.keys() & {"bbox", "bboxes", "dets"}:
+        entry[field] = boxes.parsed(entry[field])
+    for field in entry.keys() & TEXTS:
+        value = entry[field]
         if isinstance(value, list):
             entry[field] = [as_text(part, f'{where}, "{field}"') for part in value]
         elif isinstance(value, ID):
@@ -88,13 +90,14 @@ def _tidy_texts(entry: Entry, where: str) -> None:
 def _entries_in(url: str, required: Sequence[str], roots: dict[str, str]) -> list[Entry]:
     entries = []
     fields: set[str] = set()
+    required_texts = TEXTS.intersection(required)
     blank = []
     for where, entry in text.read_records(url):
         fields.update(entry)
-        if any(field in TEXTS and entry.get(field, "") is None for field in required):
+        if None in [entry.get(field, "") for field in required_texts]:
             blank.append(where)
             continue
-        _tidy_texts(entry, where)
+        _tidy(entry, where)
         _check(entry, required, where)
         if entry.get("bbox") is not None:
             entry["bbox"] = layouts.plain_box(entry, frames.stated_size(entry), where)
@@ -287,7 +290,7 @@ def add_detections(entries: Sequence[Entry], url: str) -> None:
         if not isinstance(detections, dict):
             raise UserError(f"{url}: expected a JSON object with a list of boxes for each image id")
         for entry, key in zip(entries, _keys_in(detections, entries, url)):
-            entry["dets"] = detections.get(key, entry.get("dets"))
+            entry["dets"] = boxes.parsed(detections[key]) if key in detections else entry.get("dets")
             if not CHECKS["dets"](entry["dets"]):
                 raise UserError(f'no candidate boxes for {entry["image"]}, neither in this file nor as its "dets"')
             if "frame" in entry:

@@ -89,7 +89,7 @@ def read_aro(url: str, finder: layouts.ImageFinder | None) -> list[Item]:
     for where, row in text.read_records(url):
         caption = as_text(row.get("true_caption"), where).strip().rstrip(".")
         parts = re.fullmatch(r"the (.+?) is (.+) the (.+)", caption)
-        crop: list[Any] = [row.get(key) for key in ("bbox_x", "bbox_y", "bbox_w", "bbox_h")]
+        crop: list[Any] = boxes.parsed([row.get(key) for key in ("bbox_x", "bbox_y", "bbox_w", "bbox_h")])
         has_crop = boxes.is_box(crop) and min(crop[2:]) >= 1
         if not (parts and has_crop and isinstance(row.get("image_path"), str)):
             raise UserError(f'{where}: expected image_path, bbox_x, _y, _w, _h and a true_caption "the A is R the B"')

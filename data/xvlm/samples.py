@@ -122,7 +122,7 @@ def _plain_box(element: dict[str, Any]) -> boxes.Box:
 
 def _regions_in(record: dict[str, Any], frame: frames.Frame) -> list[_Region]:
     def has_box(element: Any) -> bool:
-        return isinstance(element, dict) and boxes.is_box(element.get("bb"))
+        return isinstance(element, dict) and boxes.is_box(boxes.parsed(element.get("bb")))
 
     elements = record.get("elems")
     if not isinstance(elements, list) or not all(map(has_box, elements)):
