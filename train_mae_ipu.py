@@ -51,7 +51,7 @@ if TYPE_CHECKING or not __package__:  # a plain file in a clone
     from data.console import rank, say, world_size
     from data.errors import UserError, exit_on_user_error, first_line
     from data.formats import files, vit, weights
-    from data.mae import batches, demo, evals, flags as mae_flags, original
+    from data.mae import batches, classes, demo, evals, flags as mae_flags, original
     from data.mae.batches import Batch, Data, Views
     from data.run import checkpoints, fields, flags, metrics, pictures
     from data.run.fields import fixed, inherited, option, per_start, shape, source
@@ -65,7 +65,7 @@ else:  # installed as nanorecipes
     from .data.console import rank, say, world_size
     from .data.errors import UserError, exit_on_user_error, first_line
     from .data.formats import files, vit, weights
-    from .data.mae import batches, demo, evals, flags as mae_flags, original
+    from .data.mae import batches, classes, demo, evals, flags as mae_flags, original
     from .data.mae.batches import Batch, Data, Views
     from .data.run import checkpoints, fields, flags, metrics, pictures
     from .data.run.fields import fixed, inherited, option, per_start, shape, source
@@ -109,13 +109,13 @@ class Config:
     mask_ratio: float = inherited(0.75, only="pretrain")  # * share of the patches that is hidden
     norm_pix_loss: bool = inherited(False, only="pretrain")  # * standardise each patch that is to be predicted
     nb_classes: CountOrZero = fixed(0, only="finetune probe")  # * number of classes; 0 counts the folders, or is 1000
-    class_names: list[str] = option([])  # the classes in the order of their numbers; default: the class folders
+    class_names: list[str] = option([], only="finetune probe")  # in the order of their numbers; default: the folders
     global_pool: bool = fixed(True, only="finetune probe")  # classify the mean patch, not the class token; probe: off
     drop_path: Share = fixed(0.1, only="finetune")  # chance of skipping a branch of the last block; less further down
 
     # Data. source: names data
     data_path: str = source("")  # * a folder with train/ and val/, each of images or shards; or the training data
-    val_path: str = source("")  # * held-out images; default: val/ or validation/ in --data_path
+    val_path: str = source("")  # * held-out images; default: val/, valid/, validation/ or dev/ in --data_path
     generated_data: bool = source(False)  # train on random pixels, to time the model without a disk
     crop_scale: Share = fixed(0.2, least=0.01)  # least share of an image's area in a crop; finetune, probe: 0.08
     centre_crop: Share | None = option(None, least=0.01)  # share of the short side to evaluate; 0.875, or 1 above 224
@@ -679,9 +679,9 @@ def reconstructions(model: MaskedAutoencoder, pixels: Tensor, cfg: Config) -> li
 
 def predictions(model: Classifier, pixels: Tensor, cfg: Config) -> list[tuple[Tensor, str]]:
     """Each image, labelled with its likeliest class."""
-    chances, classes = model.logits(pixels).softmax(-1).max(-1)
+    chances, numbers = model.logits(pixels).softmax(-1).max(-1)
     cells = []
-    for image, number, chance in zip(pixels, classes.tolist(), chances.tolist()):
+    for image, number, chance in zip(pixels, numbers.tolist(), chances.tolist()):
         name = cfg.class_names[number] if number < len(cfg.class_names) else f"class {number}"
         cells.append((image, f"{name} ({chance:.0%})"))
     return cells
@@ -720,8 +720,9 @@ def export(cfg: Config) -> None:
     if cfg.task == "pretrain":
         weights.require_place(set(state) - original.vit_mae_names(cfg.depth, cfg.decoder_depth), "ViTMAE's layout")
         common.on_rank_0(lambda: original.write_transformers(folder, state, vars(cfg)))
-    else:  # a plain state dict, which takes any tensor
-        common.on_rank_0(lambda: weights.write(files.join(folder, "checkpoint.pth"), {"model": state}))
+    else:
+        url = files.join(folder, "checkpoint.pth")
+        common.on_rank_0(lambda: original.write_classifier(url, state, cfg.class_names))
     say(f"wrote {folder}")
 
 
@@ -771,8 +772,10 @@ class Plan:
 
     def __init__(self, cfg: Config, image_count: int) -> None:
         self.replicas = cfg.replica = cfg.replica or world_size()
-        passes = cfg.gradient_accumulation_count or (128 if cfg.device == "ipu" else 1)
-        self.size = cfg.global_batch = cfg.global_batch or cfg.batch_size * passes * self.replicas  # images
+        if not cfg.global_batch:
+            passes = cfg.gradient_accumulation_count or (128 if cfg.device == "ipu" else 1)
+            cfg.global_batch = cfg.batch_size * passes * self.replicas
+        self.size = cfg.global_batch  # images
         self.accumulation = self._micro_batches(cfg)
         self.epoch = max(1, image_count // self.size)  # updates
         self.steps = cfg.steps = cfg.steps or cfg.epochs * self.epoch
@@ -830,7 +833,7 @@ def run_identity(cfg: Config, data: Data) -> dict[str, Any]:
         identity.update(precision=cfg.precision, replica=cfg.replica, rts=cfg.rts, device="ipu")
     else:
         identity.update(device="torch")
-    identity.update(data_path=data.require_training().source.fingerprint())
+    identity.update(data_path=common.on_rank_0(data.require_training().source.fingerprint))
     return identity
 
 
@@ -861,6 +864,9 @@ def build_model(cfg: Config, start: common.Start) -> Model:
         unused = ("decoder_", "mask_token", "norm.") if cfg.global_pool else ("decoder_", "mask_token")
         state = {name: tensor for name, tensor in state.items() if not name.startswith(unused)}
         required = {name for name in required if not name.startswith(("head.", "fc_norm."))}
+    if has_head and cfg.task != "pretrain":
+        then = start.meta["config"] if start.meta else start.theirs.settings if start.theirs else {}
+        classes.compare_with_head(cfg, then, start.path, is_new_run=cfg.mode == "train" and not start.resume)
     fit_position_tables(state, model)
 
     partial = cfg.init_partial and not start.resume
@@ -1413,6 +1419,7 @@ def parse_config(argv: Sequence[str] | None = None) -> Config:
     if recipe == "mae-ipu":  # this file under its own name, whose runs are not all on IPUs
         recipe = "mae"
     cfg = flags.resolve_config(Config, presets, given, f"{recipe}-{task}", inputs=["compile_only"], beneath=defaults)
+    mae_flags.forget_other_data(cfg, given)
     check_config(cfg)
     mae_flags.replace_ineffective(cfg)
     return cfg

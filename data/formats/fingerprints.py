@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import hashlib
+import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from typing import Any
 
 from ..errors import UserError
 from . import files
@@ -16,6 +18,7 @@ LOCAL_FILES = 50_000
 LOCAL_BYTES = 1 << 30
 REMOTE_FILES = 256
 REMOTE_BYTES = 64 << 20
+LOTS = 32  # into which those files are dealt, for a thread each
 HASH_LENGTH = 12  # hexadecimal digits
 
 
@@ -34,6 +37,15 @@ def short_hash(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:HASH_LENGTH]
 
 
+def of_records(records: Sequence[Mapping[str, Any]], leave_out: Collection[str] = ()) -> str:
+    """A hash of every record. It goes field by field, which is several times quicker than record by record."""
+    digest = hashlib.sha256()
+    for field in sorted(set().union(*records) - set(leave_out)):
+        column = [record.get(field) for record in records]
+        digest.update(json.dumps([field, column], default=repr).encode())
+    return digest.hexdigest()[:HASH_LENGTH]
+
+
 def of_files(count: int, url_of: Callable[[int], str]) -> str:
     """Stands for the content of `count` files, such as pictures, and says so if that is of a sample of them.
 
@@ -43,7 +55,7 @@ def of_files(count: int, url_of: Callable[[int], str]) -> str:
     most_files, most_bytes = (LOCAL_FILES, LOCAL_BYTES) if is_local else (REMOTE_FILES, REMOTE_BYTES)
     chosen = min(count, most_files)
     urls = [url_of(number * count // chosen) for number in range(chosen)]
-    with ThreadPoolExecutor(files.READERS) as pool:
+    with ThreadPoolExecutor(LOTS) as pool:
         versions = list(map(_version, urls) if is_local else pool.map(_version, urls))
         key = hashlib.sha256(ascii([os.getcwd(), urls, versions]).encode()).hexdigest()[:32]
         kept = files.cache_dir() / "digests-1" / key
@@ -51,7 +63,8 @@ def of_files(count: int, url_of: Callable[[int], str]) -> str:
         sizes = [version[0] if version else 0 for version in versions]
         share = most_bytes if sum(sizes) <= most_bytes else most_bytes // chosen
         if len(digest) != HASH_LENGTH:
-            digest = short_hash(b"".join(pool.map(lambda url, size: _digest(url, size, share), urls, sizes)))
+            lots = [zip(urls[lot::LOTS], sizes[lot::LOTS]) for lot in range(LOTS)]
+            digest = short_hash(b"".join(pool.map(lambda lot: _digest(lot, share), lots)))
             with suppress(UserError):  # without a cache, the next start reads them again
                 files.write_bytes(str(kept), digest.encode())
     is_sample = chosen < count or max(sizes) > share
@@ -62,9 +75,13 @@ def _version(url: str) -> tuple[int, ...]:
     return files.local_version(url) if files.is_local(url) else tuple(files.version(url))
 
 
-def _digest(url: str, size: int, share: int) -> bytes:
-    """Of a file's size and of up to `share` bytes from its middle."""
-    length = min(size, share)
-    start = (size - length) // 2
-    content = files.read_bytes(url, start, start + length) if length else b""
-    return hashlib.sha256(b"%d " % size + content).digest()
+def _digest(urls_and_sizes: Iterable[tuple[str, int]], share: int) -> bytes:
+    """Of each file's size and of up to `share` bytes from its middle."""
+    digest = hashlib.sha256()
+    for url, size in urls_and_sizes:
+        length = min(size, share)
+        start = (size - length) // 2
+        digest.update(b"%d " % size)
+        if length:
+            digest.update(files.read_bytes(url, start, start + length))
+    return digest.digest()

@@ -99,7 +99,8 @@ class Shard(NamedTuple):
         summary = self.stored_summary()  # another rank may have been faster
         if summary is None:
             summary = self.write_index()
-            files.write_bytes(self.summary_path, json.dumps([summary, self.cached_sizes()]).encode())
+            with files.writing(self.summary_path), open(self.summary_path, "w") as file:  # half of it is no JSON
+                json.dump([summary, self.cached_sizes()], file)
         return summary
 
     def write_index(self) -> Summary:

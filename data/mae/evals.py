@@ -17,6 +17,7 @@ from ..errors import UserError, blame
 from ..formats import images
 from ..run.fields import AnyConfig
 from .batches import Data, Views, centre_share
+from .samples import NO_LABEL
 
 # The k-NN classifier of Wu et al. 2018
 NEIGHBOURS = 20
@@ -79,24 +80,37 @@ def averages(measured: Mapping[str, Tensor]) -> dict[str, float]:
 
 def commonest_share(labels: Tensor) -> float:
     """The accuracy of always guessing the commonest class."""
-    return float(labels.long().bincount().max()) / len(labels)
+    _, counts = labels[labels != NO_LABEL].unique(return_counts=True)
+    if len(counts) == 1:
+        say("warning: the held-out images have only one class, so their accuracy says little")
+    return float(counts.max()) / float(counts.sum()) if len(counts) else 0.0
+
+
+def _labelled(measured: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Without the stray images, which pre-training keeps though they have no class."""
+    has_label = measured["labels"] != NO_LABEL
+    return {name: values[has_label] for name, values in measured.items()}
 
 
 def knn_accuracy(known: Mapping[str, Tensor], asked: Mapping[str, Tensor]) -> float:
     """Each asked image takes the class of the known ones with the most similar features, standardised."""
+    known = _labelled(known)
+    asked = _labelled(asked)
+    if not len(known["labels"]) or not len(asked["labels"]):
+        raise UserError("the k-NN accuracy met only images without a class; raise --knn_samples and --eval_samples")
     deviation, mean = torch.std_mean(known["features"], 0, unbiased=False)
 
     def directions(features: Tensor) -> Tensor:
         return F.normalize((features - mean) / (deviation + 1e-6))
 
     bank = directions(known["features"])
-    labels = known["labels"].long()
+    classes, labels = known["labels"].unique(return_inverse=True)
     guesses = []
     for queries in directions(asked["features"]).split(1024):
         similarity, nearest = (queries @ bank.T).topk(min(NEIGHBOURS, len(bank)))  # (queries, neighbours)
-        votes = torch.zeros(len(queries), int(labels.max()) + 1)  # (queries, classes)
+        votes = torch.zeros(len(queries), len(classes))  # (queries, classes)
         votes.scatter_add_(1, labels[nearest], (similarity / VOTE_TEMPERATURE).exp())
-        guesses.append(votes.argmax(1))
+        guesses.append(classes[votes.argmax(1)])
     is_right = torch.cat(guesses) == asked["labels"]
     return float(is_right.double().mean())
 

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Container, Mapping
 from typing import Any
 
 from ..console import say
 from ..errors import UserError, blame
 from ..formats import files, text
-from ..run import fields
+from ..run import effects, fields
 from ..run.fields import AnyConfig
-from ..run.flags import SWITCH_OR_TEXT, OldFlag, no_effect
+from ..run.flags import SWITCH_OR_TEXT, OldFlag, no_effect, stored_config
 from ..run.kinds import SWITCH_WORDS
 from . import original
 
@@ -46,6 +47,7 @@ DERIVED_FROM = {  # a flag that is None by default, and the flag that then decid
     "save_every": "saveckp_freq",
     "global_batch": "gradient_accumulation_count",
 }
+OF_THE_HEAD = ("task", "nb_classes", "class_names", "global_pool")
 GRAPHCORE_KEYS = {"time": "step_time", "data": "data_time", "loss": "loss", "throughput": "samples_per_s", "LR": "lr"}
 
 
@@ -118,19 +120,35 @@ def implied_by_start(
     with blame(flag):
         stated = original.read_foreign(given[flag], given.get("offline", False)).settings
     if flag == "init" and given.get("mode", "train") == "train":  # only the encoder's sizes bind a new task
-        stated = {name: value for name, value in stated.items() if name not in ("task", "nb_classes", "global_pool")}
+        stated = {name: value for name, value in stated.items() if name not in OF_THE_HEAD}
     task = given.get("task") or stated.get("task", task)
     return {**task_defaults[task], **stated}
 
 
+def forget_other_data(cfg: AnyConfig, given: Mapping[str, Any]) -> None:
+    """A --data_path other than the run's replaces all the data that the run has stored, its --val_path included."""
+    if cfg.mode == "train" or not given.get("data_path"):
+        return
+    places = [cfg.out_dir, given.get("resume_from_checkpoint"), given.get("init")]
+    stored: dict[str, Any] = next(filter(None, map(stored_config, places)), {})
+    is_the_runs = stored.get("data_path") and os.path.abspath(stored["data_path"]) == os.path.abspath(cfg.data_path)
+    if not is_the_runs:
+        cfg.val_path = given.get("val_path", "")
+    cfg.generated_data = given.get("generated_data", False)
+
+
 def check_config(cfg: AnyConfig) -> None:
     fields.check_ranges(cfg)
-    for whole, part in [("input_size", "patch_size"), ("width", "heads"), ("decoder_width", "decoder_heads")]:
+    effects.note_used(type(cfg), "model")  # it has given the sizes
+    stacks = [("width", "heads")]
+    if cfg.task == "pretrain":
+        stacks.append(("decoder_width", "decoder_heads"))
+    for whole, part in [("input_size", "patch_size"), *stacks]:
         if getattr(cfg, whole) % getattr(cfg, part):
             raise UserError(f"--{whole} {getattr(cfg, whole)} is not a multiple of --{part} {getattr(cfg, part)}")
-    if cfg.width % 4 or cfg.decoder_width % 4:
+    if any(getattr(cfg, width) % 4 for width, _ in stacks):
         raise UserError("--width and --decoder_width must be multiples of 4, for the position table")
-    if cfg.mode == "train" and not (cfg.data_path or cfg.generated_data or cfg.compile_only):
+    if cfg.mode == "train" and not (cfg.generated_data or cfg.data_path or cfg.compile_only):
         raise UserError("nothing to train on: give --data_path or --generated_data")
     if cfg.device != "ipu" and (cfg.compile_only or cfg.ipu_model):
         raise UserError("--compile_only and --ipu_model need --device ipu")

@@ -98,6 +98,8 @@ def read(path: str, offline: bool = False) -> Checkpoint:
         raise UserError(f"{path} is not a masked autoencoder's checkpoint: it has no patch projection")
 
     settings = {**_sizes(state), **_stated_in_config(config, path)}
+    if "nb_classes" in settings and isinstance(content.get("class_names"), list):  # our export
+        settings["class_names"] = [str(name) for name in content["class_names"]]
     optimizer = content.get("optimizer")
     if optimizer and "ipu_state" in optimizer:  # Graphcore's, and an IPU's own GELU is the approximate one
         settings["gelu_type"] = "tanh"
@@ -142,6 +144,11 @@ def vit_mae_names(depth: int, decoder_depth: int) -> set[str]:
     for layer in layers:
         names.update([f"{layer}.weight", f"{layer}.bias"])
     return names
+
+
+def write_classifier(url: str, state: Mapping[str, Tensor], class_names: list[str]) -> None:
+    """A plain state dict, which takes any tensor. timm and Meta's code read "model", and pass over the rest."""
+    weights.write(url, {"model": state, "class_names": list(class_names)})
 
 
 def write_transformers(folder: str, state: Mapping[str, Tensor], settings: Mapping[str, Any]) -> None:

@@ -11,9 +11,10 @@ All three offer the same to a reader:
 
 from __future__ import annotations
 
-import hashlib
 import os
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from functools import lru_cache
 from typing import Union
 
@@ -22,17 +23,19 @@ from PIL import Image
 
 from ..batching.order import generator
 from ..errors import Rejected, UserError, some
-from ..formats import files, images
-from ..formats.shards import SUFFIXES, Shards
+from ..formats import files, fingerprints, images, splits as split_folders
+from ..formats.shards import SUFFIXES, UNFINISHED, Members, Shards
 
 NO_LABEL = -1
+MAX_DIGITS = 9  # of a class number
+PROBES = 50  # samples of a shard that are looked at for their classes
 
 
 def _remote_images_below(folder: str) -> Iterator[str]:
     prefix = files.join(folder, "")
     for url in files.below(folder):
         path = url[len(prefix) :]
-        is_hidden = any(part.startswith(".") for part in path.split("/"))
+        is_hidden = any(map(files.is_clutter, path.split("/")))
         if images.is_image_name(path) and not is_hidden:
             yield path
 
@@ -40,7 +43,7 @@ def _remote_images_below(folder: str) -> Iterator[str]:
 def _local_images_below(folder: str) -> Iterator[str]:
     _, root = files.locate(folder)
     for place, folders, names in os.walk(root, followlinks=True):
-        folders[:] = [name for name in folders if not name.startswith(".")]  # the walk does not enter the others
+        folders[:] = [name for name in folders if not files.is_clutter(name)]  # the walk does not enter the others
         inside = place[len(root) :].strip("/")
         for name in names:
             if images.is_image_name(name) and not name.startswith("."):
@@ -57,25 +60,44 @@ def _top_folder(path: str) -> str:
     return top if slash else ""
 
 
-class Folder:
-    """folder/<class>/<image>, at any depth, or loose images. `classes` gives the classes their numbers."""
+def _shared_subfolders(paths: list[str]) -> list[str]:
+    """The names of the folders inside the class folders, if several occur in more than one: a sign of classes."""
+    pairs = {tuple(path.split("/", 2)[:2]) for path in paths if path.count("/") > 1}
+    counts = Counter(inner for _, inner in pairs)
+    shared = sorted(name for name, count in counts.items() if count > 1)
+    return shared if len(shared) > 1 else []
 
-    def __init__(self, folder: str, classes: Sequence[str] = ()) -> None:
+
+class Folder:
+    """folder/<class>/<image>, at any depth, or loose images. `classes` gives the classes their numbers.
+
+    With `keep_all`, as for pre-training, an image outside those classes is kept, with NO_LABEL.
+    """
+
+    def __init__(self, folder: str, classes: Sequence[str] = (), keep_all: bool = False) -> None:
         paths = sorted(_images_below(folder))
         if not paths:
             raise UserError(f"no images or .tar shards in {folder}; expected {folder}/train/<class>/<image>")
         self.folder = folder
-        self.counts = [len(paths)]
+        self.loose_example = next((path for path in paths if "/" not in path), "")
+        self.loose = sum("/" not in path for path in paths)  # images beside the class folders
+        self.inner_classes = _shared_subfolders(paths)
 
+        are_mostly_sorted = 2 * self.loose < len(paths)
+        if are_mostly_sorted and not keep_all:
+            paths = [path for path in paths if "/" in path]
+        self.counts = [len(paths)]
         top_folders = [_top_folder(path) for path in paths]
-        self.has_labels = all(top_folders)
-        self.classes: list[str] = []
-        if self.has_labels:
-            self.classes = list(classes) or sorted(set(top_folders))
-            unknown = sorted(set(top_folders) - set(self.classes))
-            if unknown:
-                raise UserError(f"{folder} has classes that training has not: {some(unknown)}")
+        self.present = sorted(set(top_folders) - {""}) if are_mostly_sorted else []  # the classes that have images
+        self.classes = (list(classes) or self.present) if are_mostly_sorted else []
         number_of = {name: number for number, name in enumerate(self.classes)}
+        unknown = [name for name in self.present if name not in number_of]
+        if unknown and not keep_all:
+            raise UserError(
+                f"{folder} has classes that training has not: {some(unknown)}. The model's are {some(self.classes)}; "
+                "rename the folders or move them away"
+            )
+        self.has_labels = len(unknown) < len(self.present)
 
         # The index is three arrays, which forked workers share. A list of paths would be copied as it is read.
         encoded = [os.fsencode(path) for path in paths]
@@ -83,9 +105,17 @@ class Folder:
         self.starts = np.cumsum([0, *map(len, encoded)])
         self.labels = np.array([number_of.get(top, NO_LABEL) for top in top_folders], np.int32)
 
+    def renumber(self, classes: list[str]) -> None:
+        """`classes` must have all the present ones."""
+        number_of = {name: number for number, name in enumerate(classes)}
+        numbers = [number_of[name] for name in self.classes]
+        self.labels = np.array([*numbers, NO_LABEL], np.int32)[self.labels]  # NO_LABEL is the last index
+        self.classes = classes
+
     def fingerprint(self) -> str:
-        digest = hashlib.sha256(self.names).hexdigest()
-        return f"{len(self.labels)} images ({digest[:12]})"
+        count = len(self.labels)
+        former = f"{count} images ({fingerprints.short_hash(self.names)})"
+        return fingerprints.Fingerprint(f"{former}, {fingerprints.of_files(count, self.url)}", former)
 
     def url(self, index: int) -> str:
         name = self.names[self.starts[index] : self.starts[index + 1]]
@@ -108,17 +138,27 @@ class Sharded:
     def __init__(self, pattern: str, progress: bool) -> None:
         self.shards = Shards(pattern, progress)
         self.counts = self.shards.counts
-        self.has_labels = self._first_sample_has_label()
+        self.has_labels = "cls" in next(self._some_samples(), {})
 
-    def _first_sample_has_label(self) -> bool:
-        filled_shards = [shard for shard, count in enumerate(self.counts) if count]
-        for shard in filled_shards:
-            try:
-                _, members = self.shards.read(shard, 0)
-            except Rejected:
-                continue
-            return "cls" in members
-        return False
+    def _some_samples(self) -> Iterator[Members]:
+        """Those with an image among a few from the first, the last and the middle shard."""
+        filled = [shard for shard, count in enumerate(self.counts) if count]
+        for shard in dict.fromkeys([filled[0], filled[-1], filled[len(filled) // 2]]):
+            count = self.counts[shard]
+            for index in sorted({*range(0, count, -(-count // PROBES)), count - 1}):
+                with suppress(Rejected):
+                    _, members = self.shards.read(shard, index)
+                    images.among(members)
+                    yield members
+
+    def seems_to_have_one_class(self) -> bool:
+        seen = set()
+        for members in self._some_samples():
+            with suppress(Rejected):
+                seen.add(_class_number(members))
+            if len(seen) > 1:
+                return False
+        return True
 
     def fingerprint(self) -> str:
         return self.shards.fingerprint()
@@ -135,9 +175,9 @@ class Sharded:
             raise Rejected(rejected.reason, f"{name}: {rejected.detail}") from None
 
 
-def _class_number(members: dict[str, bytes]) -> int:
+def _class_number(members: Members) -> int:
     digits = members.get("cls", b"").strip()
-    if not digits.isdigit():
+    if not digits.isdigit() or len(digits) > MAX_DIGITS:
         raise Rejected("bad_text", "no class number in .cls")
     return int(digits)
 
@@ -174,15 +214,10 @@ def is_sharded(path: str) -> bool:
     """Whether a path is a shard, a pattern of shards or a folder that has some."""
     if not files.is_dir(path):
         return True
-    return any(name.endswith(SUFFIXES) for name in files.names_in(path))
+    return any(name.endswith(SUFFIXES) or name == UNFINISHED for name in files.names_in(path))
 
 
 def splits(path: str) -> tuple[str, str]:
-    """(training, validation or "") for a folder that has train/ and val/ or validation/, or for the data itself."""
-    training = files.join(path, "train")
-    if not files.is_dir(training):
-        return path, ""
-    for name in ("val", "validation"):
-        if files.is_dir(files.join(path, name)):
-            return training, files.join(path, name)
-    return training, ""
+    """(training, validation) for a folder that has splits, or for the data itself. Either may be empty."""
+    found = split_folders.in_folder(path)
+    return found.training, found.validation

@@ -1,26 +1,32 @@
-"""Start-up time and memory at the usual size of data, and at ten times that; and memory over ten times the steps.
+"""Start-up time and memory at the usual size of data and at ten times that, and what fingerprints add to a start.
 
-    .venv/bin/python tests/bench/scale.py
+    .venv/bin/python tests/bench/scale.py [--share 0.01] [--model openai-community/gpt2] [--long_run]
 
-Each case runs in a fresh process, up to its first sample. Memory is the growth of its peak resident size.
+In the first table each case runs in a fresh process, up to its first sample. Memory is the growth of its peak resident
+size. The second table times a script's second start, from the command until it has restored its checkpoint.
+--share scales every size, for a quick check. --long_run adds memory over ten times the steps.
 """
 
+import argparse
 import contextlib
+import importlib
 import io
 import json
 import multiprocessing
 import os
 import re
+import subprocess
+import sys
 import tempfile
 import time
 from pathlib import Path
 
 import compare  # noqa: F401 (it puts the repository on the path)
 
-import train_lora_gpt2
+import common
 from data import shapes
 from data.batching.order import Order, generator
-from data.formats import lines, shards
+from data.formats import fingerprints, lines, shards, weights
 from data.lora import batches as completions
 from data.lora.samples import Source
 from data.mae import samples as imagesets
@@ -41,8 +47,9 @@ def copies(file, names):
 def make_shards(folder, count):
     shards.write_shards([{"png": PNG}] * 10, str(folder / "one"), 10)
     copies(folder / "one" / "00000.tar", (folder / f"{i:06d}.tar" for i in range(count)))
-    size = (folder / "000000.tar").stat().st_size
-    rows = (json.dumps({"url": f"{i:06d}.tar", "size": size, "count": 10}) + "\n" for i in range(count))
+    one = shards.Shards(str(folder / "one"), False).shards[0]
+    row = {"size": one.size, "count": 10, "digest": one.digest}
+    rows = (json.dumps({"url": f"{i:06d}.tar", **row}) + "\n" for i in range(count))
     (folder / "manifest.jsonl").write_text("".join(rows))
 
 
@@ -64,6 +71,7 @@ def first_sample(source, read):
 
 def open_shards(folder, name=""):
     source = shards.Shards(str(folder / name), False)
+    source.fingerprint()
     first_sample(source, source.read)
 
 
@@ -73,11 +81,13 @@ def open_manifest(folder):
 
 def open_images(folder):
     source = imagesets.Folder(str(folder))
+    source.fingerprint()
     first_sample(source, lambda shard, index: source.read(shard, index, 0))
 
 
 def open_lines(folder):
     source = lines.Lines([str(folder / "rows.jsonl")], False)
+    source.fingerprint()
     first_sample(source, source.record)
 
 
@@ -87,7 +97,7 @@ def open_rows(folder):
 
 def train(folder, steps):
     with contextlib.redirect_stdout(io.StringIO()):
-        train_lora_gpt2.main(
+        importlib.import_module("train_lora_gpt2").main(
             f"--preset demo --steps {steps} --log_every 1 --global_batch 4 --out_dir {folder}/{steps}".split()
         )
 
@@ -107,29 +117,96 @@ def in_a_new_process(work, *args):
         return pool.apply(measured, (work, *args))
 
 
-CASES = {
-    "Shards in a manifest": (make_shards, open_manifest, 10_000),
-    "Shards in a folder": (make_shards, open_shards, 1_000),
-    "Images in a folder": (make_images, open_images, 100_000),
-    "Records in a line file": (make_rows, open_lines, 100_000),
-    "LoRA's rows": (make_rows, open_rows, 42_000),
+def time_start(script, began, *flags):
+    """Runs in a process of its own. Prints the seconds until the checkpoint is restored, and those in fingerprints."""
+    spent = []
+
+    def timed(function):
+        def call(*args):
+            start = time.perf_counter()
+            result = function(*args)
+            spent.append(time.perf_counter() - start)
+            return result
+
+        return call
+
+    def restore_and_end(*args):
+        restore(*args)
+        print(f"\n{time.time() - float(began)} {sum(spent)}", flush=True)
+        os._exit(0)
+
+    for owner, name in FINGERPRINTING:
+        setattr(owner, name, timed(getattr(owner, name)))
+    restore = common.Checkpointer.restore
+    common.Checkpointer.restore = restore_and_end
+    importlib.import_module(script).main(list(flags))
+
+
+def second_start(name, script, flags):
+    """A row of the second table."""
+    with tempfile.TemporaryDirectory() as run:
+        flags = [*flags.split(), "--out_dir", run, "--device", "cpu", "--warmup_steps", "0"]
+        output_of(Path(common.__file__).with_name(f"{script}.py"), *flags, "--steps", "1")
+        output = output_of(__file__, "time_start", script, time.time(), *flags, "--steps", "2")
+    whole, part = map(float, output.splitlines()[-1].split())
+    return f"| {name} | {whole:.1f} s | {part:.2f} s | {part / (whole - part):.1%} |"
+
+
+def output_of(*command):
+    return subprocess.run([sys.executable, *map(str, command)], check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+FINGERPRINTING = [
+    (shards.Shard, "stored_summary"),
+    (shards.Shards, "fingerprint"),
+    (fingerprints, "of_files"),
+    (weights, "fingerprint"),
+]
+CASES = {  # how to make and to open the data, its usual size, and what MAE's second start is given of it
+    "Shards in a manifest": (make_shards, open_manifest, 10_000, "{}/manifest.jsonl"),
+    "Shards in a folder": (make_shards, open_shards, 1_000, "{}"),
+    "Images in a folder": (make_images, open_images, 100_000, "{}"),
+    "Records in a line file": (make_rows, open_lines, 100_000, ""),
+    "LoRA's rows": (make_rows, open_rows, 42_000, ""),
 }
+MAE = "--preset small --global_batch 2 --batch_size 2 --data_path"
 
 
 def main():
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--share", type=float, default=1.0)
+    parser.add_argument("--model", default="openai-community/gpt2")
+    parser.add_argument("--long_run", action="store_true")
+    args = parser.parse_args()
+
+    second_starts = []
     print("| Data | Count | First start | Later starts |\n|---|---|---|---|")
-    for name, (make, work, usual) in CASES.items():
-        for count in (usual, 10 * usual):
+    for name, (make, work, usual, data_path) in CASES.items():
+        for factor in (1, 10):
+            count = round(factor * usual * args.share)
             with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory() as cache:
                 os.environ["NANORECIPES_CACHE"] = cache
                 make(Path(folder), count)
                 times = [in_a_new_process(work, Path(folder)) for _ in range(2)]
+                if data_path and factor == 10:
+                    flags = f"{MAE} {data_path.format(folder)}"
+                    second_starts.append(second_start(f"MAE: {count:,} {name.lower()}", "train_mae_ipu", flags))
             print(f"| {name} | {count:,} | {' | '.join(times)} |", flush=True)
+
     with tempfile.TemporaryDirectory() as folder:
         del os.environ["NANORECIPES_CACHE"]
-        for steps in (200, 2000):
+        make_rows(Path(folder), 100)
+        flags = f"--model_card {args.model} --lora_dim 4 --train_data {folder}/rows.jsonl --global_batch 1"
+        second_starts.append(second_start(f"LoRA: {args.model}", "train_lora_gpt2", flags))
+        print("\n| Run | Second start | Of that, fingerprints | They add |\n|---|---|---|---|")
+        print(*second_starts, "", sep="\n", flush=True)
+        for usual in (200, 2000) if args.long_run else ():
+            steps = max(1, round(usual * args.share))
             print(f"LoRA's demo, {steps} updates: {in_a_new_process(train, folder, steps)}")
 
 
 if __name__ == "__main__":
-    main()
+    if sys.argv[1:2] == ["time_start"]:
+        time_start(*sys.argv[2:])
+    else:
+        main()
