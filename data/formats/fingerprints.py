@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import hashlib
-import json
 import os
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from typing import Any
 
 from ..errors import UserError
 from . import files
@@ -35,15 +33,6 @@ class Fingerprint(str):
 
 def short_hash(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:HASH_LENGTH]
-
-
-def of_records(records: Sequence[Mapping[str, Any]], leave_out: Collection[str] = ()) -> str:
-    """A hash of every record. It goes field by field, which is several times quicker than record by record."""
-    digest = hashlib.sha256()
-    for field in sorted(set().union(*records) - set(leave_out)):
-        column = [record.get(field) for record in records]
-        digest.update(json.dumps([field, column], default=repr).encode())
-    return digest.hexdigest()[:HASH_LENGTH]
 
 
 def of_files(count: int, url_of: Callable[[int], str]) -> str:

@@ -19,10 +19,10 @@ def require_labels(source: Source, path: str, task: str) -> None:
         return
     if isinstance(source, Folder):
         raise UserError(
-            f"--task {task} needs classes, but {path} has loose images, such as {source.loose_example}; "
+            f"the task {task} needs classes, but {path} has loose images, such as {source.loose_example}; "
             f"sort them into {files.join(path, '<class>')}/"
         )
-    raise UserError(f"--task {task} needs classes, but the samples of {path} have no .cls member beside an image")
+    raise UserError(f"the task {task} needs classes, but the samples of {path} have no .cls member beside an image")
 
 
 def warn_of_layout(source: Folder) -> None:
