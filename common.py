@@ -63,6 +63,7 @@ def started(
 
     `demos` has what writes each demo's folder, in case a flag points into it. `meeting` is passed to `processes`.
     """
+    metrics.hash_of_script(type(cfg))  # now, since it may be edited while it runs
     if cfg.offline:
         os.environ.update(HF_HUB_OFFLINE="1", WANDB_MODE="offline")
     for folder, write in demos.items():
@@ -679,6 +680,7 @@ def report(out_dir: str, scores: Mapping[str, float]) -> None:
     width = max(map(len, scores))
     say("\n".join(f"{key:<{width}}  {round(value, 4)}" for key, value in scores.items()))
     on_rank_0(lambda: metrics.write_evaluation(out_dir, scores))
+    on_rank_0(lambda: metrics.keep_evaluation(out_dir, scores))
 
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -756,6 +758,9 @@ def _announce(start: Start, cfg: AnyConfig, passed_over: Sequence[Place]) -> Non
         is_same_command = resumes and then.get(place.flag) == place.path
         if place.flag != "out_dir" and not is_same_command:
             say(f"note: --{place.flag} {place.path} has no effect, since {start.path} comes first")
+    script = metrics.hash_of_script(type(cfg))
+    if start.meta and start.meta.get("script", script) != script:
+        say(f"note: the script differs from the one that wrote {start.path}")
     changes = effects.changes(cfg, then, all_given=resumes)
     if changes:
         say(f"note: unlike in the run of {start.path}, {changes}")
@@ -792,6 +797,10 @@ class Checkpointer:
             if norm.training:  # its statistics are learnt too
                 self.names.update(norm.state_dict(prefix=f"{name}."))
         self.folder = ""  # of the latest checkpoint
+        for optimizer in optimizers[1:]:
+            groups = optimizer.param_groups
+            size = sum(p.numel() for group in groups for p in group["params"])
+            say(f"{type(optimizer).__name__} takes {size:,} parameters, at a peak rate of {groups[0]['lr']:g}")
 
     def restore(self, start: Start, judged_by: Any = None) -> Progress:
         """The optimizers' state and the place in the run, if `start` is a checkpoint to resume. The model is loaded.
@@ -910,6 +919,7 @@ def save_checkpoint(
         "identity": identity,
         "config": fields.as_json(cfg),
         "cache": str(files.cache_dir()),
+        "script": metrics.hash_of_script(type(cfg)),
     }
     if optimizer is None or isinstance(optimizer, dict):
         moments = optimizer or {}

@@ -256,8 +256,9 @@ class Config:
 
 
 # Every update mixes the streams that are given, each with a loss term of its own. A new stream needs a row here, with
-# a function (record, settings) -> Sample like those at the end of data/flamingo/samples.py, and five flags like pile's
-# in Config: <name>_shards, val_<name>_shards, <name>_max_tokens, batch_size_<name> and loss_multiplier_<name>.
+# a function (record, settings) -> Sample like those at the end of data/flamingo/samples.py, and five flags in Config:
+# <name>_shards, val_<name>_shards, <name>_max_tokens, batch_size_<name> and loss_multiplier_<name>. With a sixth,
+# <name>_freq, it joins only every n-th update. docs/developing.md has an example.
 DATA_STREAMS = {
     "laion": StreamKind(samples.read_caption),
     "mmc4": StreamKind(samples.read_document),
@@ -284,7 +285,8 @@ class PerceiverLayer(nn.Module):
         self.ff = feed_forward(width)
 
     def forward(self, z: Tensor, patches: Tensor) -> Tensor:
-        # to_kv(norm_media(patches)), with the norm's gain and bias folded into the weight, to spare their gradient
+        # This is to_kv(norm_media(patches)), and you may write that to try another norm. The patches arrive
+        # standardised, so with the norm's gain and bias folded into the weight, they need no gradient.
         weight = self.to_kv.weight
         patches_kv = F.linear(patches, weight * self.norm_media.weight, weight @ self.norm_media.bias)  # (I, P, 1024)
         normed = self.norm_latents(z)  # (I, L, Dv); in the first layer (1, L, Dv), shared by all images
@@ -494,7 +496,8 @@ class Flamingo(Bridge):
     def losses(self, batch: Batch, latents: Tensor) -> dict[str, common.Term]:
         """The loss terms. One more entry is all that a new term needs: it is averaged, logged and validated."""
         h = self.hidden(batch, latents).index_select(0, batch.predictors)  # (M, D): only these need logits
-        cross_entropies = (batch.streams * self.surprise(h, batch.targets)).sum(1)  # (streams,)
+        is_of_stream = batch.streams  # (streams, M): whose target each is
+        cross_entropies = (is_of_stream * self.surprise(h, batch.targets)).sum(1)  # (streams,)
         terms = {}
         for name, total in zip(batch.names, cross_entropies, strict=True):
             terms[name] = common.Term(total, over=name, weight=getattr(self.cfg, f"loss_multiplier_{name}"))
@@ -506,6 +509,7 @@ class Flamingo(Bridge):
         return terms if named else stream_totals(terms, batch.names)
 
     def held_out(self, batch: Batch, named: bool = False) -> HeldOut:
+        """The losses, and those with another sample's images: a model that uses its images does worse on these."""
         latents = self.see(batch.images)
         wrong_latents = latents[batches.others_images(batch.image_counts.tolist())]
         return HeldOut.of(self.losses(batch, latents), self(batch, wrong_latents), batch.names, named)

@@ -259,6 +259,7 @@ class GPT2(nn.Module):
                 self.get_parameter(name).requires_grad_(False)
             for block in self.blocks():
                 block.attn["c_attn"] = LoRA(block.attn["c_attn"], cfg.lora_dim, cfg.lora_alpha or 0, cfg.lora_dropout)
+        # Add layers of your own here, or in Block.
 
     def blocks(self) -> list[Any]:
         """The repeated layers, each of which FSDP shards and --compile compiles by itself."""

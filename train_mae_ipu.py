@@ -28,6 +28,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import inspect
 import math
 import os
 import time
@@ -197,6 +198,7 @@ def draw_mask(rng: np.random.RandomState, grid: int) -> np.ndarray:
     """The numbers of an image's grid * grid patches, counted row by row, in an order that puts the visible ones first.
 
     --mask_ratio says how many are visible. Take all chance from `rng`, which depends on seed and position alone.
+    To use flags here, add a parameter named `cfg`.
     """
     return rng.permutation(grid * grid)
 
@@ -655,7 +657,8 @@ def evaluate(cfg: Config, device: torch.device) -> dict[str, float]:
 
 def reconstructions(model: MaskedAutoencoder, pixels: Tensor, cfg: Config) -> list[tuple[Tensor, str]]:
     """Three labelled pictures of each image: as it is, as the model sees it, and with its holes filled in."""
-    masks = [draw_mask(generator(cfg.seed, number), model.grid) for number in range(len(pixels))]
+    mask_for = mask_function(cfg)
+    masks = [mask_for(generator(cfg.seed, number), model.grid) for number in range(len(pixels))]
     shuffle = batches.stack_masks(masks, model.grid**2).to(pixels.device)
     visible, hidden = model.split(pixels, shuffle)
 
@@ -818,9 +821,15 @@ class Plan:
         return mae_flags.dashboard_row(row, self.epoch)
 
 
+def mask_function(cfg: Config) -> batches.DrawMask:
+    """`draw_mask`, with the flags if it asks for them."""
+    options = {"cfg": cfg} if "cfg" in inspect.signature(draw_mask).parameters else {}
+    return functools.partial(draw_mask, **options)
+
+
 def open_data(cfg: Config, training: bool) -> Data:
     """The held-out images, and with `training` the training images too. Fills in the classes."""
-    return batches.open_data(cfg, training, draw_mask, common.on_rank_0)
+    return batches.open_data(cfg, training, mask_function(cfg), common.on_rank_0)
 
 
 def run_identity(cfg: Config, data: Data) -> dict[str, Any]:

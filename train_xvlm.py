@@ -353,14 +353,14 @@ class Retrieval(XVLM):
         The `bank` has the features of those rows without gradients, and this batch puts its own in with gradients.
         Every batch does so, and their gradients add up to that of the whole update.
         """
-        rows = len(features)
-        idx = batch.idx
+        rows = len(features)  # of the update's batch.total rows, this batch has those from batch.first on
+        idx = batch.idx  # (B,): equal for rows of the same image
         if self.training:
             if bank is None:  # each rank has only this one pass
                 bank = common.sum_over_ranks(bank_of([batch], [features]))
             weight = self.cfg.itc_grad_weight * batch.total / rows  # makes up for this batch's share of the loss
             live = torch.lerp(features.detach(), features, weight)  # equal values, with `weight` times the gradient
-            banked = bank[:, :-1].unflatten(1, (2, -1))
+            banked = bank[:, :-1].unflatten(1, (2, -1))  # (total, 2, E); the bank's last column is idx
             idx = bank[:, -1]
             features = torch.cat([banked[: batch.first], live, banked[batch.first + rows :]])
         with torch.autocast(features.device.type, enabled=False):
@@ -448,6 +448,7 @@ class Pretraining(Retrieval):
 
     STREAMS = [
         Stream("train_file", "pair"),
+        # Its terms are logged as loss_<name>_regions, except `own_terms`, which no other stream has.
         Stream("train_file_regions", "regions", chance="iter_perc", own_terms=("bbox", "giou")),
     ]
     IN_LINES = True
@@ -460,21 +461,23 @@ class Pretraining(Retrieval):
         self.bbox_head = mlp(self.width, 4)
 
     def losses(self, batch: Batch, sight: Sight, **options: Any) -> dict[str, common.Term]:
-        rows = np.arange(len(batch.image_of))
-        states = self.text.encode(Ragged.join(batch.text, batch.masked))  # the B texts, then their masked copies
-        features = self.features(batch, sight, states.pick(rows))
+        """A new entry here is for pre-training alone; one in `retrieval_terms` reaches fine-tuning too."""
+        states = self.text.encode(Ragged.join(batch.text, batch.masked))  # 2 B rows
+        plain_rows = np.arange(len(batch.image_of))  # the B texts
+        masked_rows = plain_rows + len(plain_rows)  # and their copies with masks
+        features = self.features(batch, sight, states.pick(plain_rows))  # (B, 2, E)
         pair_texts, pair_views = self.matching_pairs(batch, features)
 
         # One pass through the fusion layers serves the pairs, the texts that have a box, and the masked texts.
         unmasked = states.pick(np.concatenate([pair_texts, batch.boxed]))
-        masked = states.pick(len(rows) + rows)
+        masked = states.pick(masked_rows)
         whole_images = batch.image_of[batch.boxed]  # a box is sought in the whole image
         views = np.concatenate([pair_views, whole_images, self.views(batch)])
         places = Ragged.join(unmasked.firsts(), batch.masks)  # outputs are needed at [CLS] and at the masks
-        fused = self.text.fuse(Ragged.join(unmasked, masked), sight.pick(views), read=places)
+        fused = self.text.fuse(Ragged.join(unmasked, masked), sight.pick(views), read=places)  # (places, D)
         at_pairs, at_boxes, at_masks = fused.split([len(pair_texts), len(batch.boxed), len(batch.masks.values)])
 
-        true_words = batch.text.values[batch.text.numbers(batch.masks)]
+        true_words = batch.text.values[batch.text.numbers(batch.masks)]  # (masks,): the ids that were hidden
         return {
             **self.retrieval_terms(batch, features, at_pairs, options.get("bank")),
             "mlm": common.Term(F.cross_entropy(self.text.logits(at_masks), true_words, reduction="sum"), over="masks"),
@@ -498,7 +501,7 @@ class AdamW(torch.optim.AdamW):
         for group in self.param_groups:
             _, beta2 = group["betas"]
             shrink = 1 - group["lr"] * group["decay"]  # a decay that comes last also shrinks the update
-            group["lr"] *= shrink
+            group["lr"] *= shrink  # for this step alone: the loop sets the rate anew before each
             group["weight_decay"] = group["decay"] / shrink
             group["eps"] = 1e-8 / math.sqrt(1 - beta2**self.taken)
         super().step()

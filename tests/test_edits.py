@@ -60,7 +60,7 @@ def test_a_second_optimizer_is_scheduled_clipped_and_skipped(recipe, tmp_path):
 @pytest.mark.parametrize(("flags", "ranks"), [("", 1), pytest.param("--parallel fsdp", 2, marks=pytest.mark.thorough)])
 def test_a_second_optimizer_is_saved_and_restored(recipe, tmp_path, flags, ranks):
     mine = edited(recipe, tmp_path, (OPTIMIZERS, SECOND))
-    demo(mine, tmp_path / "run", flags, ranks=ranks).succeeds()
+    assert "at a peak rate of 0.5" in demo(mine, tmp_path / "run", flags, ranks=ranks).succeeds().output
     assert len(momenta(tmp_path / "run")) == 2
     assert_resumes_exactly(mine, tmp_path / "run", flags, ranks=ranks)
     demo(recipe, tmp_path / "run", "--steps 8").refuses("AdamW and SGD", "--out_dir")

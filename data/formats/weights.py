@@ -244,5 +244,5 @@ def require_place(names: Iterable[str], layout: str) -> None:
     if names := sorted(names):
         raise UserError(
             f"{layout} has no place for {some(names)}, so an export would be another model than the one trained. "
-            "Use the run's checkpoint, or teach the recipe's original.py in data/ where these go"
+            "Keep using the run itself, through --out_dir or --init; or map these names in data/<recipe>/original.py"
         )

@@ -14,7 +14,7 @@ from ..formats import files
 from . import checkpoints
 
 STARTS = ("init", "resume_from_checkpoint")  # the flags that name starting weights
-RESULTS = ("best", "export", "samples", "result", "eval.json", "metrics.jsonl", "curves.png", "config.json")
+RESULTS = ("best", "export", "samples", "result", "eval.json", "evaluations.jsonl", "metrics.jsonl", "config.json")
 
 
 def recorded_config(folder: str) -> dict[str, Any] | None:

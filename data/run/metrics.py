@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import hashlib
 import importlib.metadata
 import json
 import math
@@ -69,6 +71,21 @@ def _as_valid_json(row: Mapping[str, Any]) -> dict[str, Any]:
 
 def write_evaluation(out_dir: str, scores: Mapping[str, Any]) -> None:
     text.write_json(files.join(out_dir, "eval.json"), _as_valid_json(scores))
+
+
+def keep_evaluation(out_dir: str, scores: Mapping[str, Any]) -> None:
+    """Add a command's final scores to evaluations.jsonl, since the next command replaces eval.json."""
+    url = files.join(out_dir, "evaluations.jsonl")
+    earlier = files.read_bytes(url) if files.exists(url) else b""
+    row = json.dumps({"command": sys.argv, **_as_valid_json(scores)})
+    files.write_bytes(url, earlier + row.encode() + b"\n")
+
+
+@functools.lru_cache(maxsize=None)
+def hash_of_script(config: type) -> str:
+    """Of the file that defines a Config class, as it is when it is first asked for. Empty if there is none."""
+    file = getattr(sys.modules.get(config.__module__), "__file__", None)
+    return hashlib.sha256(Path(file).read_bytes()).hexdigest()[:12] if file else ""
 
 
 def lift(stage: str, out_dir: str) -> None:

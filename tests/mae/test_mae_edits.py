@@ -235,3 +235,16 @@ def test_a_mask_that_goes_wrong_only_now_and_then_stops_in_torch_and_on_ipus(tmp
     in_torch = demo(mine, tmp_path / "torch", "--workers 1").refuses("error: draw_mask", "leaves some out")
     on_ipus = on_ipu(tmp_path / "ipu", f"{ONE_IPU} --async_type async", recipe=mine).refuses("error: draw_mask")
     assert "6 updates" in in_torch.output and "6 updates" in on_ipus.output  # the check at the start had passed
+
+
+def test_a_mask_may_ask_for_the_flags(tmp_path):
+    mine = edited(
+        MAE,
+        tmp_path,
+        ("    # Hardware\n", "    # Hardware\n    shift: int = fixed(0)\n"),
+        ("grid: int) -> np.ndarray:", "grid: int, cfg: Config) -> np.ndarray:"),
+        ("return rng.permutation(grid * grid)", "return np.roll(np.arange(grid * grid), cfg.shift)"),
+    )
+    for name, flags in [("plain", ""), ("shifted", "--shift 5 --workers 1")]:
+        demo(mine, tmp_path / name, f"{flags} --steps 1").succeeds()
+    assert column(tmp_path / "plain") != column(tmp_path / "shifted")

@@ -7,7 +7,7 @@ import shutil
 
 import pytest
 import torch
-from harness import RECIPES, Job, column, demo, evaluation, rows, saved_steps
+from harness import RECIPES, Job, column, demo, edited, evaluation, rows, saved_steps
 
 from data.errors import UserError
 from data.formats import files, weights
@@ -145,3 +145,12 @@ def test_results_are_set_aside_in_remote_storage_too():
     folders.clear_for_new_run("memory://aside")
     assert files.names_in("memory://aside") == ["earlier-1"]
     assert files.read_bytes("memory://aside/earlier-1/best/checkpoints/step_1/meta.json") == b"{}"
+
+
+def test_scoring_a_run_with_an_edited_script_says_so_and_loses_no_score(unbroken, tmp_path):
+    run = shutil.copytree(unbroken(LORA), tmp_path / "run")
+    assert "script differs" not in demo(LORA, run).succeeds().output
+    mine = edited(LORA, tmp_path, ("self.scale = alpha / rank", "self.scale = 0.0"))
+    assert "script differs" in demo(mine, run).succeeds().output
+    losses = [json.loads(line)["loss"] for line in (run / "evaluations.jsonl").read_text().splitlines()]
+    assert losses == [evaluation(unbroken(LORA))["loss"]] * 2 + [evaluation(run)["loss"]] and losses[2] != losses[0]
