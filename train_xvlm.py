@@ -49,7 +49,7 @@ if TYPE_CHECKING or not __package__:  # a plain file in a clone
     from data.formats import files, images, taskfiles, text, weights
     from data.formats.taskfiles import Entry
     from data.former import xvlm_terms
-    from data.run import checkpoints, fields, flags, metrics, pictures
+    from data.run import checkpoints, effects, fields, flags, metrics, pictures
     from data.run.fields import fixed, option, per_start, pretrained, shape, source
     from data.run.kinds import Amount, BatchSize, Count, CountOrZero, Length, Share
     from data.xvlm import batches, demo, evals, flags as xvlm_flags, original, towers
@@ -57,6 +57,7 @@ if TYPE_CHECKING or not __package__:  # a plain file in a clone
     from data.xvlm.evals import Shortlist, Split
     from data.xvlm.samples import Reader
     from data.xvlm.towers import Parts
+    from data.xvlm.watch import Watch
 else:  # installed as nanorecipes
     from . import common
     from .data import boxes, former, scores
@@ -68,7 +69,7 @@ else:  # installed as nanorecipes
     from .data.formats import files, images, taskfiles, text, weights
     from .data.formats.taskfiles import Entry
     from .data.former import xvlm_terms
-    from .data.run import checkpoints, fields, flags, metrics, pictures
+    from .data.run import checkpoints, effects, fields, flags, metrics, pictures
     from .data.run.fields import fixed, option, per_start, pretrained, shape, source
     from .data.run.kinds import Amount, BatchSize, Count, CountOrZero, Length, Share
     from .data.xvlm import batches, demo, evals, flags as xvlm_flags, original, towers
@@ -76,6 +77,7 @@ else:  # installed as nanorecipes
     from .data.xvlm.evals import Shortlist, Split
     from .data.xvlm.samples import Reader
     from .data.xvlm.towers import Parts
+    from .data.xvlm.watch import Watch
 
 # ---------------------------------------------------------------------------------------------------------------------
 # Config
@@ -167,7 +169,7 @@ class Config:
     global_batch: Count | None = None  # * rows in an update; default: --batch_size for each rank
     batch_size: BatchSize = 20  # * rows in one rank's forward pass
     group_size: Count | None = None  # rows that take hard negatives from each other; default: those of a forward pass
-    region_batch_size: Count | None = None  # rows in a forward pass on regions; default: --batch_size
+    region_batch_size: BatchSize | None = None  # rows in a forward pass on regions; default: --batch_size
     max_images: Count | None = None  # records read for a forward pass on regions; default: 3/8 of its rows
     iter_perc: Share = 0.5  # share of the iterations that have an update on regions
     itc_grad_weight: Amount = 1.0  # factor of the contrastive gradient in the towers; the original's is 1 / ranks
@@ -542,6 +544,7 @@ def train(cfg: Config, device: torch.device, stop: common.StopRequest) -> bool:
     say(f"{plan.steps} iterations ({plan.epoch} an epoch) of {plan.size} rows; accumulation {plan.accumulation}")
 
     validation = None
+    watch = Watch(cfg, model.vocabulary, plan.table)  # for texts from which nothing could be learnt
     requests = plan.requests(progress.step, progress.positions)
     loading = loader.updates(batches.Training(sources), requests, plan.accumulation, cfg.workers, device)
     with common.Log(cfg, progress, plan.old_names) as log, loading as updates:
@@ -549,6 +552,7 @@ def train(cfg: Config, device: torch.device, stop: common.StopRequest) -> bool:
             rows = {}
             for stream in plan.streams(step):  # each has an update of its own; the MAIN one comes last
                 micro_batches, tallies = log.wait_for(updates)  # tallies count the samples read, cut or skipped
+                watch.read(stream, micro_batches)
                 common.seed_step(cfg.seed, plan.update_number(step, stream))
                 counts = common.count_over_ranks([model.counts(batch) for batch in micro_batches], device)
                 scale = progress.loss_scale(cfg.precision)  # 1, except in fp16
@@ -1395,9 +1399,11 @@ class Plan:
             self.accumulation = min(self.accumulation, self.groups // world_size())
 
         # A record of regions gives any number of rows, so a group reads `group_records` and keeps `group_rows`.
-        region_batch_size = cfg.region_batch_size or cfg.batch_size
+        has_regions = any(stream.has_regions for stream in self.table)
+        region_batch_size = (has_regions and cfg.region_batch_size) or cfg.batch_size
+        max_images = has_regions and cfg.max_images
         rows_for_each_image_row = region_batch_size / cfg.batch_size
-        records_for_each_row = cfg.max_images / region_batch_size if cfg.max_images else 3 / 8
+        records_for_each_row = max_images / region_batch_size if max_images else 3 / 8
         self.group_rows = max(1, round(self.size / self.groups * rows_for_each_image_row))
         self.group_records = max(1, round(self.group_rows * records_for_each_row))
 
@@ -1451,7 +1457,8 @@ class Plan:
         return common.is_due(step, every if has_begun else 0, self.steps)
 
     def old_names(self, row: dict[str, Any]) -> dict[str, Any]:
-        return xvlm_flags.old_names(row, self.cfg.lr_mult, self.epoch)
+        lr_mult = vars(self.cfg)["lr_mult"]  # to log it is not to use it
+        return xvlm_flags.old_names(row, lr_mult, self.epoch)
 
 
 def open_training(cfg: Config, parts: Parts) -> list[Source]:
@@ -1465,7 +1472,14 @@ def open_training(cfg: Config, parts: Parts) -> list[Source]:
 
 def open_splits(cfg: Config, parts: Parts) -> dict[str, Split]:
     """The held-out data under "val" and "test", as far as there is any."""
-    return {} if is_first_stage(cfg) else evals.open_splits(cfg, TASKS[cfg.task].model, parts)
+    task = TASKS[cfg.task].model
+    splits = {} if is_first_stage(cfg) else evals.open_splits(cfg, task, parts)
+    if splits and issubclass(task, Captioning):
+        evals.warn_of_caption_lengths(cfg, parts.vocabulary, splits)
+    if splits and issubclass(task, VQA):
+        with blame("answer_list"):
+            evals.warn_of_unlisted_answers(taskfiles.read_answers(cfg.answer_list), splits)
+    return splits
 
 
 def run_identity(cfg: Config, parts: Parts, sources: list[Source]) -> dict[str, Any]:
@@ -1506,6 +1520,7 @@ def build_model(cfg: Config, start: common.Start, parts: Parts) -> XVLM:
     torch.manual_seed(cfg.seed)
     model = TASKS[cfg.task].model(cfg, parts)
     if start.resume:
+        effects.note_used(Config, "pretrained_towers", "load_bertL_by_sep")  # at the run's first start
         weights.load_weights(model, dict(checkpoints.read(start.path, "model")), model.state_dict(), start.path)
     elif start.path:
         load_from_any_task(model, cfg, start)
@@ -2155,7 +2170,9 @@ class Captioning(XVLM):
     def score(self, entries: list[Entry], predictions: list[Any]) -> dict[str, float]:
         if not all(entry.get("caption") for entry in entries):
             return {}
-        return scores.coco_scores(predictions, [entry["caption"] for entry in entries])
+        official = bool(self.cfg.val_gt_file or self.cfg.test_gt_file)
+        references = [entry["caption"] for entry in entries]
+        return scores.coco_scores(*evals.comparable_captions(predictions, references, self.vocabulary, official))
 
     def write_results(self, folder: str, epoch: int | None, found: list[tuple[Entry, Any]]) -> None:
         rows = [{"image_id": taskfiles.coco_id(entry), "caption": caption} for entry, caption in found]
@@ -2180,7 +2197,7 @@ class SelfCritical(Captioning):
         if training is None or not isinstance(training.items, list):
             return
         training.noise = self.cfg.sc_train_sample_n * self.cfg.max_length  # a number for each token that is drawn
-        self.reward = evals.open_reward(self.cfg.cider_cached_tokens, training.items)
+        self.reward = evals.open_reward(self.cfg.cider_cached_tokens, training.items, self.vocabulary.respell)
 
     @torch.no_grad()
     def roll_out(self, sight: Sight, uniform: np.ndarray | None) -> list[list[int]]:
@@ -2207,14 +2224,15 @@ class SelfCritical(Captioning):
         """(I, draws): each drawn caption's reward, and the baseline that it is compared with."""
         draws = self.cfg.sc_train_sample_n
         candidates = list(drawn)
+        by_image = [list(map(self.vocabulary.respell, captions)) for captions in batch.references]
         references = []
-        for of_image in batch.references:
+        for of_image in by_image:
             references += [of_image] * draws
         if self.cfg.sc_baseline_type == "greedy":
             self.decoder.eval()
             candidates += self.roll_out(sight, None)
             self.decoder.train()
-            references += batch.references
+            references += by_image
 
         captions = [self.caption(ids[:-1]) for ids in candidates]
         rewards = np.array(self.reward(captions, references), np.float32)  # in one call, which may count n-grams
@@ -2468,7 +2486,9 @@ def configs_before(last: Config, top: str, given: dict[str, Any], in_file: dict[
     for name, folder in earlier_stages(last):
         init = configs[-1].out_dir if configs else last.init
         settings = {**shared, "out_dir": files.join(top, folder), "init": init}
+        effects.note_used(Config, "domain_steps")
         if folder == "domain" and domain_data:
+            effects.note_used(Config, "domain_file" if last.domain_file else "train_file_regions")
             settings[TASKS[name].model.STREAMS[MAIN].flag] = domain_data
         configs.append(config_of_task(name, settings, in_file if folder == "domain" else {}))
     return configs
@@ -2484,6 +2504,7 @@ def parse_stages(argv: Sequence[str] | None = None) -> list[Config]:
     if TASKS[name].domain:  # --config is for the first stage
         run_name = f"{flags.recipe_name(__file__)}-{name}"
         top = given.get("out_dir") or flags.default_folder(given, run_name, stages=["domain", "finetune"])
+        effects.note_used(Config, "config_finetune")
         for_finetuning = xvlm_flags.in_file(Config, given, "config_finetune")
         last = config_of_task(name, {**given, "out_dir": f"{top}/finetune"}, for_finetuning)
     else:

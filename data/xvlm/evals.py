@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from .. import scores
 from ..batching.order import subset
+from ..batching.wording import warn_if_out_of_reach
 from ..errors import UserError, blame
 from ..formats import images, pickles
 from ..formats.taskfiles import Entry, as_list
 from ..run.fields import AnyConfig
 from .batches import AnyTask, Source, make_reader, read_entries
 from .towers import Parts
-from .wordpieces import clean_caption
+from .wordpieces import Vocabulary, clean_caption
 
 # ---------------------------------------------------------------------------------------------------------------------
 # Entries
@@ -116,7 +118,55 @@ def answer_credit(guess: str, answer: str | list[str]) -> float:
     truths = as_list(answer)
     if len(truths) > 1:
         return scores.vqa_accuracy(guess, truths, official=True)
-    return 1.0 if guess.strip() == truths[0].strip() else 0.0
+    return 1.0 if scores.folded(guess) == scores.folded(truths[0]) else 0.0
+
+
+def comparable_captions(
+    predictions: Sequence[str], references: Sequence[Sequence[str]], vocabulary: Vocabulary, official: bool
+) -> tuple[list[str], list[list[str]]]:
+    """Both, ready to be scored. A decoder is not blamed for what its tokenizer cannot write, such as accents.
+
+    Nor is it for writing a reference as training has cleaned it, "t shirt" for "T-shirt", except in `official` scores.
+    """
+
+    def respelled(reference: str) -> str:
+        return re.sub(r"\S+", lambda word: word[0] if word[0].isascii() else vocabulary.respell(word[0]), reference)
+
+    def as_taught(reference: str) -> list[str]:
+        return scores.ptb_tokens(vocabulary.respell(clean_caption(reference)))
+
+    guesses = []
+    for prediction, group in zip(predictions, references):
+        said = scores.ptb_tokens(prediction)
+        meant = [] if official else [reference for reference in group if as_taught(reference) == said]
+        guesses.append(respelled(meant[0]) if meant else prediction)
+    return guesses, [list(map(respelled, group)) for group in references]
+
+
+def _some_answers(splits: Mapping[str, Split], field: str) -> list[list[str]]:
+    """Those of a sample of the entries that have any."""
+    answers = [as_list(entry[field]) for split in splits.values() for entry in split.entries if entry.get(field)]
+    return [answers[number] for number in subset(len(answers), 1000)]
+
+
+def warn_of_caption_lengths(cfg: AnyConfig, vocabulary: Vocabulary, splits: Mapping[str, Split]) -> None:
+    """The search only makes captions from --min_length to --max_length."""
+    opening = 1 + len(vocabulary.encode(cfg.prompt))  # with [CLS]
+    lengths = []
+    for captions in _some_answers(splits, "caption"):
+        lengths.append([opening + len(vocabulary.encode(clean_caption(caption))) for caption in captions])
+    if not lengths:
+        return
+    too_long = f"their captions are longer than --max_length {cfg.max_length}"
+    too_short = f"their captions are shorter than --min_length {cfg.min_length}"
+    warn_if_out_of_reach([min(of_image) <= cfg.max_length for of_image in lengths], "held-out", too_long)
+    warn_if_out_of_reach([max(of_image) >= cfg.min_length for of_image in lengths], "held-out", too_short)
+
+
+def warn_of_unlisted_answers(listed: Sequence[str], splits: Mapping[str, Split]) -> None:
+    choices = set(map(scores.folded, listed))
+    is_listed = [not choices.isdisjoint(map(scores.folded, answers)) for answers in _some_answers(splits, "answer")]
+    warn_if_out_of_reach(is_listed, "held-out", "their answers are not in --answer_list")
 
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -124,7 +174,7 @@ def answer_credit(guess: str, answer: str | list[str]) -> float:
 
 
 def words(sentence: str) -> list[str]:
-    return [*sentence.strip().removesuffix(".").split(), "<eos>"]
+    return [*scores.spaced(sentence).strip().removesuffix(".").split(), "<eos>"]
 
 
 class Reward:
@@ -151,12 +201,12 @@ class Reward:
         return scores.cider(hypotheses, references, words, self.known)
 
 
-def open_reward(cached_tokens: str, training: Sequence[Entry]) -> Reward:
-    """The reward that --cider_cached_tokens asks for."""
+def open_reward(cached_tokens: str, training: Sequence[Entry], respell: Callable[[str], str] = str) -> Reward:
+    """The reward that --cider_cached_tokens asks for. `respell` writes a caption as the decoder would."""
     if cached_tokens == "corpus":
         return Reward()
     if cached_tokens:
         with blame("cider_cached_tokens"):
             return Reward.read(cached_tokens)
     by_image = {entry["idx"]: entry["references"] for entry in training}
-    return Reward.of([list(map(clean_caption, captions)) for captions in by_image.values()])
+    return Reward.of([[respell(clean_caption(caption)) for caption in captions] for captions in by_image.values()])

@@ -12,7 +12,7 @@ from torch import Tensor
 from ..console import say
 from ..errors import UserError, blame
 from ..formats import files, text, vit, weights
-from ..run import fields
+from ..run import effects, fields
 from ..run.fields import AnyConfig
 from . import original
 from .original import State
@@ -38,6 +38,9 @@ STANDARD_WEIGHTS = {  # for each kind: the original's file, and its copy on the 
 }
 SHIPPED = r"config_(swinB_\d+|clipvitB|bert|roberta)\.json"  # the original's files, which hold our defaults
 KINDS = {"swin": "swin", "clip": "clip", "clip_vision_model": "clip", "vit": "deit", "vit_mae": "deit"}
+TIMM_KINDS = {"swin": "swin", "vit": "deit", "deit": "deit"}  # by the first word of an architecture's name
+SWIN_ALWAYS = dict(hidden_act="gelu", layer_norm_eps=1e-5, mlp_ratio=4, qkv_bias=True, use_absolute_embeddings=False)
+BERT_ALWAYS = dict(hidden_act="gelu", position_embedding_type="absolute")
 VISION_KEYS = {  # for each of our keys, its names in the original's and transformers' files
     "width": ("vision_width", "hidden_size"),
     "depth": ("num_hidden_layers", "depth"),
@@ -93,16 +96,26 @@ def _kind_stated(config: dict[str, Any], name: str) -> str:
     """The kind of vision tower that a config of transformers or timm states, if it does."""
     if "model_type" in config and config["model_type"] not in KINDS:
         raise UserError(f"{name} is a {config['model_type']}; the tower must be a Swin, CLIP, ViT or ViTMAE")
-    if "swin" in config.get("architecture", ""):
-        return "swin"
-    return KINDS.get(config.get("model_type", ""), "")
+    if "architecture" not in config:
+        return KINDS.get(config.get("model_type", ""), "")
+    family = config["architecture"].split("_")[0]
+    if family not in TIMM_KINDS:
+        raise UserError(f"{name} is a {config['architecture']}; the tower must be a Swin, CLIP, ViT or ViTMAE")
+    return TIMM_KINDS[family]
+
+
+def _require_computed(config: dict[str, Any], computed: dict[str, Any], tower: str) -> None:
+    """Refuse a config that states another value for something that the script always computes in one way."""
+    for key, value in computed.items():
+        if config.get(key, value) != value:
+            raise UserError(f"the {tower} has {key} {config[key]!r}, and only {value!r} is supported")
 
 
 def vision_spec(kind: str, name: str, stated: dict[str, Any], offline: bool) -> Spec:
     """`name` is the pretrained tower, if the user chose one, and `stated` the content of --vision_config."""
     config = _hub_config(name, offline)
     config.update(config.get("vision_config", {}))  # CLIP's has both of its towers
-    kind = _kind_stated(config, name) or kind
+    kind = _kind_stated(config, name) or _kind_stated(stated, "the tower") or kind
     config.update(stated)
 
     given = {}
@@ -114,6 +127,7 @@ def vision_spec(kind: str, name: str, stated: dict[str, Any], offline: bool) -> 
                 given[ours] = config[key]
     spec = {**VISION[kind], **given}
     if kind == "swin":
+        _require_computed(config, SWIN_ALWAYS, "Swin")
         return spec
     spec["hidden"] = given.get("hidden", 4 * spec["width"])
     spec["local_depth"] = given.get("local_depth", max(1, spec["depth"] // 3))
@@ -142,6 +156,7 @@ def text_spec(name: str, stated: dict[str, Any], use_roberta: bool, offline: boo
         raise UserError(f"{name} is a {config['model_type']}; the text encoder must be a BERT or a RoBERTa")
     is_roberta = use_roberta or config.get("model_type") == "roberta"
     config.update(stated)
+    _require_computed(config, BERT_ALWAYS, "text encoder")
     defaults = ROBERTA if is_roberta else BERT
     spec: Spec = {key: config.get(key, default) for key, default in defaults.items()}
     spec["fusion_layer"] = config.get("fusion_layer", spec["num_hidden_layers"] // 2)  # the first of them
@@ -185,6 +200,7 @@ def read_parts(cfg: AnyConfig, meta: dict[str, Any] | None) -> Parts:
     name = text_encoder(cfg.text_encoder, cfg.use_roberta)
     named = fields.values(cfg, "pretrained")
     if meta and all(meta["config"].get(flag) == value for flag, value in named.items()):
+        effects.note_used(type(cfg), *named)
         of_vision = dict(meta["identity"]["vision_config"])
         of_text = dict(meta["identity"]["text_config"])
     else:

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import hashlib
 import re
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.random import RandomState
+
+from ..scores import UNSPACED
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -46,6 +49,7 @@ class Vocabulary:
         self.sep: int = tokenizer.sep_token_id
         self.mask: int = tokenizer.mask_token_id
         self.special = set(tokenizer.all_special_ids)
+        self._spellings: dict[str, str] = {}
         starts_word = np.array([piece.startswith(WORD_START) for piece in self.pieces])
         if starts_word.any():
             self.continues = ~starts_word  # for each id, whether it continues a word
@@ -64,7 +68,17 @@ class Vocabulary:
         """For BERT's pieces only. Special tokens are left out."""
         sentence = " ".join(self.pieces[i] for i in ids if i not in self.special and i < len(self.pieces))
         sentence = sentence.replace(" ##", "").replace(" ' ", "'")
+        sentence = unicodedata.normalize("NFC", sentence)  # an uncased BERT takes Korean's syllables apart
+        sentence = re.sub(f"(?<=[{UNSPACED}]) (?=[{UNSPACED}])", "", sentence)
         return re.sub(r" ([.,?!])", r"\1", sentence)
+
+    def respell(self, sentence: str) -> str:
+        """As a decoder would write it: without accents, for an uncased BERT. A word that it cannot write stays."""
+        for word in sentence.split():
+            if word not in self._spellings:
+                ids = self.encode(word)
+                self._spellings[word] = word if self.tokenizer.unk_token_id in ids else self.decode(ids)
+        return " ".join(self._spellings[word] for word in sentence.split())
 
     def fingerprint(self) -> str:
         digest = hashlib.sha256(repr(self.pieces).encode()).hexdigest()
