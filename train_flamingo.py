@@ -56,6 +56,7 @@ if TYPE_CHECKING or not __package__:  # a plain file in a clone
     from data.flamingo.batches import Batch
     from data.flamingo.samples import IMAGE, Vocabulary
     from data.flamingo.streams import BatchBuilder, ModelInput, Stream, StreamKind
+    from data.flamingo.watch import Watch
     from data.formats import files, images, text, weights
     from data.grounded import demo as grounded_demo, evals as grounded_evals, original as covlm
     from data.grounded.batches import Regions, RowBuilder, Rows, row_builder, squash
@@ -74,6 +75,7 @@ else:  # installed as nanorecipes
     from .data.flamingo.batches import Batch
     from .data.flamingo.samples import IMAGE, Vocabulary
     from .data.flamingo.streams import BatchBuilder, ModelInput, Stream, StreamKind
+    from .data.flamingo.watch import Watch
     from .data.formats import files, images, text, weights
     from .data.grounded import demo as grounded_demo, evals as grounded_evals, original as covlm
     from .data.grounded.batches import Regions, RowBuilder, Rows, row_builder, squash
@@ -375,6 +377,7 @@ class Bridge(nn.Module):
 
     def add_rows(self, size: int | None, train_tokens: bool, train_head: bool) -> None:
         """The added tokens' rows, apart from the LM's tables, which then need no gradient and no optimizer state."""
+        self.spare_rows = spare_rows(self.lm, self.vocabulary)
         embedding, head, self.layout = grow_tables(self.lm, self.vocabulary, size)
         rows = self.vocabulary.added
         self.token_rows = nn.Parameter(embedding[rows], requires_grad=train_tokens)
@@ -547,11 +550,13 @@ def train(cfg: Config, device: torch.device, stop: common.StopRequest) -> None:
     say(plan.summary())
 
     validation: dict[str, float] = {}
+    watch = Watch(cfg, model.vocabulary, progress.step)  # for data from which nothing could be learnt
     requests = plan.requests(progress.step, progress.positions)
     loading = loader.updates(training, requests, plan.accumulation, cfg.workers, device)
     with common.Log(cfg, progress, plan.old_names) as log, loading as updates:
         for step in range(progress.step, plan.steps):
             micro_batches, tallies = log.wait_for(updates)  # tallies count the samples that were read, cut or skipped
+            watch.read(micro_batches)
             common.seed_step(cfg.seed, step)
             counts = common.count_over_ranks([model.counts(batch) for batch in micro_batches], device)
             scale = progress.loss_scale(cfg.precision)  # 1, except in fp16
@@ -580,6 +585,7 @@ def train(cfg: Config, device: torch.device, stop: common.StopRequest) -> None:
             progress.advance(row, plan.taken(step), cfg.precision)
             keep_running_totals(row, progress)
             log.end_update(tallies, cfg.max_corrupt_rate)
+            watch.require_targets(losses, plan.taken(step), progress.step, progress.counts["cut_rows"])
 
             is_due = common.is_due(progress.step, cfg.eval_every, plan.steps)
             validation = held_out_loss(model, held_out, cfg, device) if is_due else {}
@@ -823,6 +829,8 @@ class FewShot:
         self.device = device
         self.max_new = cfg.max_new_tokens or task.max_new_tokens
         self.classes = [model.vocabulary.plain(name) for name in task.classes]
+        if not self.classes:
+            evals.warn_of_long_answers([item.answers for item in task.items], model.vocabulary, task.name, self.max_new)
         self.room = model.context - max(map(len, self.classes), default=self.max_new)  # for a prompt
         if cfg.rices:
             pool_urls = [item.image for item in task.pool]
@@ -1060,6 +1068,12 @@ class VisionTower(nn.Module):
         return patches
 
 
+def cells_as_patches(features: Tensor) -> Tensor:
+    """A square image's feature map, (I, Dv, G, G) or (I, G, G, Dv) -> (I, G * G, Dv)."""
+    has_channels_first = features.shape[2] == features.shape[3]
+    return features.flatten(2).mT if has_channels_first else features.flatten(1, 2)
+
+
 class OpenClipTower(VisionTower):
     def __init__(self, cfg: Config) -> None:
         import open_clip
@@ -1074,20 +1088,24 @@ class OpenClipTower(VisionTower):
         quick_gelu = bool(tag and open_clip.get_pretrained_cfg(name, tag).get("quick_gelu"))  # as OpenAI's were trained
         clip = open_clip.create_model(name, tag or None, force_quick_gelu=quick_gelu, force_image_size=cfg.image_size)
         visual = clip.visual
-        visual.output_tokens = not hasattr(visual, "trunk")  # one with a trunk is a timm model, without that option
+        visual.output_tokens = hasattr(visual, "transformer")  # timm's models and CLIP's ResNets lack that option
         visual.final_ln_after_pool = cfg.vision_tokens == "pre_ln"
         stated = visual.preprocess_cfg
         super().__init__(visual, int(np.min(stated["size"])), stated["mean"], stated["std"])
 
     def encode(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
-        if self.network.output_tokens:
-            pooled, patches = self.network(pixels)
+        network = self.network
+        if network.output_tokens:
+            pooled, patches = network(pixels)
             return patches, pooled
-        features = self.network.trunk.forward_features(pixels)
-        if features.ndim == 4:  # a feature map (I, Dv, height, width)
-            patches = features.flatten(2).mT
+        if not hasattr(network, "trunk"):  # one of CLIP's ResNets
+            features = network.layer4(network.layer3(network.layer2(network.layer1(network.stem(pixels)))))
+            return cells_as_patches(features), network.attnpool(features)
+        features = network.trunk.forward_features(pixels)
+        if features.ndim == 4:
+            patches = cells_as_patches(features)
         else:
-            patches = features[:, getattr(self.network.trunk, "num_prefix_tokens", 0) :]
+            patches = features[:, getattr(network.trunk, "num_prefix_tokens", 0) :]
         return patches, patches.mean(1)
 
 
@@ -1097,8 +1115,9 @@ class TransformersTower(VisionTower):
 
         network = weights.pretrained(AutoModel, cfg.vision_encoder_path, **hub_options(cfg))
         network = getattr(network, "vision_model", network)  # CLIP and SigLIP come with a text tower
-        if not hasattr(network.config, "patch_size"):
-            raise UserError(f"{cfg.vision_encoder_path} is a {network.config.model_type}, not a vision transformer")
+        if not hasattr(network.config, "patch_size") or hasattr(network.config, "num_detection_tokens"):
+            kind = network.config.model_type
+            raise UserError(f"{cfg.vision_encoder_path} is a {kind}, not a vision transformer that gives patches")
         if hasattr(network, "pooler"):
             network.pooler = None  # unused, and often left random
         network.config.mask_ratio = 0.0  # a masked autoencoder's encoder is to see everything
@@ -1115,6 +1134,8 @@ class TransformersTower(VisionTower):
         if "noise" in self.accepts:  # ViTMAE sorts the patches by this, so they keep their order
             options["noise"] = torch.arange(count, device=pixels.device).expand(len(pixels), -1)
         tokens = self.network(pixels, **options).last_hidden_state
+        if tokens.ndim == 4:
+            tokens = cells_as_patches(tokens)
         has_class_token = tokens.shape[1] > count
         pooled = tokens[:, 0] if has_class_token else tokens.mean(1)
         return tokens[:, -count:], pooled
@@ -1205,12 +1226,37 @@ def load_language_model(
         vocabulary = add_tokens(AutoTokenizer.from_pretrained(name, **hub_options(cfg)))
     with blame("lm_path"), weights.loading(cfg.lm_path):
         lm = weights.pretrained(AutoModelForCausalLM, cfg.lm_path, **hub_options(cfg))
-        lm.requires_grad_(False).eval()
-        if lm.config.model_type not in PACKABLE and not runs_in_three_parts(lm):
-            raise UserError(f"{cfg.lm_path} rescales its embeddings or logits, which this script does not do")
+        lm = text_part(lm).requires_grad_(False).eval()
+        if lm.config.model_type not in PACKABLE:
+            require_usable(lm, cfg.lm_path)
     if vocabulary.pretrained_size > lm.get_input_embeddings().num_embeddings:
         raise UserError(f"--tokenizer_path: {name} has more tokens than {cfg.lm_path} has embeddings")
     return lm, vocabulary
+
+
+def text_part(lm: PreTrainedModel) -> PreTrainedModel:
+    """A model that was saved with a vision tower of its own, as Gemma 3 is, without that tower."""
+    from transformers import AutoModelForCausalLM
+
+    if lm.config.get_text_config() is lm.config:
+        return lm
+    with torch.device("meta"):
+        part = AutoModelForCausalLM.from_config(lm.config.get_text_config())
+    setattr(part, part.base_model_prefix, lm.get_decoder())
+    part.set_output_embeddings(lm.get_output_embeddings())
+    return part
+
+
+def require_usable(lm: PreTrainedModel, name: str) -> None:
+    """Refuse a model that Bridge would not compute as transformers does, or from which it could learn nothing."""
+    kind = f"{name} is a {lm.config.model_type}"
+    if not {"cache", "past_key_values"} & set(inspect.signature(lm.base_model.forward).parameters):
+        raise UserError(f"{kind}, which has no cache of keys and values; give a transformer")
+    one, other = lm(torch.tensor([[1, 2], [1, 3]])).logits[:, 0]
+    if not torch.allclose(one, other, atol=1e-4):
+        raise UserError(f"{kind}, whose tokens see the later ones; give a causal language model")
+    if not runs_in_three_parts(lm):
+        raise UserError(f"{kind}, which caps or rescales its embeddings or logits; this script does not")
 
 
 def runs_in_three_parts(lm: PreTrainedModel) -> bool:
@@ -1218,7 +1264,9 @@ def runs_in_three_parts(lm: PreTrainedModel) -> bool:
     ids = torch.arange(1, 5)[None]
     x = lm.get_input_embeddings()(ids)
     h = lm.base_model(inputs_embeds=x).last_hidden_state
-    return torch.allclose(lm.get_output_embeddings()(h), lm(ids).logits, atol=1e-4)
+    head = lm.get_output_embeddings()
+    with head.register_forward_hook(lambda _, __, logits: 1000 * logits):  # a soft cap shows only in large logits
+        return torch.allclose(head(h), lm(ids).logits, atol=0.1)
 
 
 class RepeatedLayers(NamedTuple):
@@ -1246,6 +1294,13 @@ def layers_to_gate(cfg: Config, lm: PreTrainedModel) -> dict[str, nn.Module]:
     if every > len(layers):
         raise UserError(f"--cross_attn_every_n_layers is more than the {len(layers)} layers of {cfg.lm_path}")
     return {str(number): layers[number] for number in range(every - 1, len(layers), every)}
+
+
+def spare_rows(lm: PreTrainedModel, vocabulary: Vocabulary) -> dict[str, Tensor]:
+    """The pretrained rows beyond the tokenizer's, under the names of the added rows that take their place."""
+    tables = [lm.get_input_embeddings().weight, lm.get_output_embeddings().weight]
+    spare = [table.detach()[vocabulary.pretrained_size :].clone() for table in tables]
+    return dict(zip(original.ADDED_ROWS, spare))
 
 
 @torch.no_grad()
@@ -1448,10 +1503,18 @@ def load_flamingo(model: Flamingo, start: common.Start, _: Config) -> tuple[dict
     if not start.theirs:
         return dict(checkpoints.read(start.path, "model")), required
     state = original.import_weights(start.theirs.weights, model.layout)
-    for rows in original.ADDED_ROWS:  # OpenFlamingo leaves out Llama's head, and MPT's frozen table
-        if rows in required and rows not in state:
-            required.remove(rows)
-            say(f"{start.path} has no {rows} for <image> and <|endofchunk|>; they start as the mean row")
+    for table, rows in original.tables(model.layout).items():
+        if rows in state:
+            continue
+        # OpenFlamingo leaves out Llama's head, and MPT's frozen table. It has trained with their spare rows.
+        whole = model.get_parameter(table).detach().clone()
+        first_spare = model.vocabulary.pretrained_size
+        spare = model.spare_rows[rows][: len(whole) - first_spare]
+        whole[first_spare : first_spare + len(spare)] = spare
+        state.setdefault(table, whole)
+        state[rows] = whole[model.layout.rows]
+        origin = "the language model's spare rows" if len(spare) else "the mean row"
+        say(f"{start.path} has no {rows} for <image> and <|endofchunk|>; they start as {origin}")
     return state, required
 
 
@@ -1652,14 +1715,17 @@ def detection_losses(predicted: Tensor, logits: Tensor, targets: Tensor) -> tupl
 
 
 LORA_SCALE = 2  # alpha over the rank
-LORA_TARGETS = ("q_proj", "v_proj", "query_key_value", "c_attn", "Wqkv")  # queries and values, or a fused projection
+LORA_TARGETS = (
+    *("q_proj", "v_proj", "q_b_proj", "kv_b_proj"),  # queries and values
+    *("query_key_value", "c_attn", "qkv_proj", "qkv", "Wqkv", "wqkv", "W_pack"),  # fused projections
+)
 
 
 def add_lora(lm: nn.Module, rank: int) -> None:
     """Give the attention's projections a low-rank change that starts at zero."""
     adapted: list[Any] = [module for name, module in lm.named_modules() if name.rpartition(".")[-1] in LORA_TARGETS]
     if not adapted:
-        raise UserError("--lora: this language model has no attention projection of a known name")
+        raise UserError(f"--lora: {type(lm).__name__} has no attention projection of a name in LORA_TARGETS")
     for module in adapted:
         weight = module.weight if isinstance(module, nn.Linear) else module.weight.T  # GPT-2's are (in, out)
         outputs, inputs = weight.shape
@@ -1718,6 +1784,8 @@ class Grounded(Bridge):
         width = lm.get_input_embeddings().embedding_dim
         _, patch_count, vision_width = vision.patches_of_blank().shape
         self.grid = math.isqrt(patch_count)
+        if self.grid**2 != patch_count:
+            raise UserError(f"--vision_encoder_path: the {patch_count} tokens of {cfg.vision_encoder_path} are no grid")
 
         self.projector = nn.Linear(vision_width, width)
         self.detector = Detector(width, cfg.head_width or 256) if self.style.has_queries else None
@@ -1743,6 +1811,9 @@ class Grounded(Bridge):
         super().train(mode)
         if not common.trained(self.vision):
             self.vision.eval()
+        for module in self.vision.modules():
+            if hasattr(module, "running_mean"):  # a BatchNorm keeps its statistics, which checkpoints do not hold
+                module.eval()
         return self
 
     def decays(self, name: str) -> bool:
@@ -2172,6 +2243,7 @@ def converse(model: Grounded, image: Image.Image | None, prompt: list[int], max_
 # Part two: benchmarks, sampling and presets
 
 TURN = "### Human: {question}\n### Assistant:"  # the prompt of a model that was trained with --instruct
+LONGEST_ANSWER = 10  # tokens in VQA, unless --max_new_tokens is given
 RANKS_TOLD_APART = 10  # in ARO; any worse rank counts as this one
 
 
@@ -2278,12 +2350,14 @@ def answer_vqa(model: Grounded, item: grounded_evals.Item) -> dict[str, Any]:
         banned=marks.added,
         stop=marks.eos,
         beams=cfg.num_beams,
-        max_new=cfg.max_new_tokens or 10,
+        max_new=cfg.max_new_tokens or LONGEST_ANSWER,
         length_penalty=cfg.length_penalty,
         min_new=1,
     )
-    first_line = marks.decode(ids).strip().split("\n")[0]
-    return {"question_id": item.id, "answer": first_line.lower().strip(string.punctuation + " ")}
+    answer = marks.decode(ids).strip().split("\n")[0].lower().strip()
+    if answer != evals.agreed_answer(item.truth or []):  # "$5" and "50%" need their marks
+        answer = answer.strip(string.punctuation + " ")
+    return {"question_id": item.id, "answer": answer}
 
 
 ANSWERS = {"refcoco": answer_refcoco, "vqa": answer_vqa, "aro": answer_aro, "cola": answer_cola}
@@ -2302,6 +2376,9 @@ def benchmark_scores(
     """Scores each benchmark, and leaves its answers in samples/, with a picture of some of RefCOCO's boxes."""
     scores: dict[str, float] = {}
     for name, items in benchmarks:
+        if name == "vqa":
+            max_new = cfg.max_new_tokens or LONGEST_ANSWER
+            evals.warn_of_long_answers([item.truth for item in items], model.vocabulary, name, max_new)
         with common.evaluating(model, cfg, device):
             results = common.measure(functools.partial(answer_if_readable, model, name), items, name, device)
         answered = [item for item, result in zip(items, results) if result is not None]

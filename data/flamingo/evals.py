@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from statistics import fmean
 from typing import Any
 
@@ -13,6 +14,7 @@ import numpy as np
 
 from .. import scores
 from ..batching.order import generator, subset
+from ..batching.wording import warn_if_out_of_reach
 from ..errors import Rejected, UserError, blame
 from ..formats import files, images, layouts, text
 from ..formats.layouts import Item
@@ -28,6 +30,20 @@ RESULT_KEYS = {  # of an item's id and of its answer, in the files that the offi
     "vqa": ("question_id", "answer"),
     "class": ("image", "class"),
 }
+PROMPT_WORDS = {"caption": ["Output"], "vqa": ["Question", "Answer", "Short"]}  # that OpenFlamingo cuts answers at
+
+
+def agreed_answer(answers: Sequence[str]) -> str | None:
+    """In lower case, if an item's references are all the same."""
+    distinct = {answer.strip().lower() for answer in answers}
+    return distinct.pop() if len(distinct) == 1 else None
+
+
+def warn_of_long_answers(truths: Sequence[Sequence[str]], vocabulary: Vocabulary, task: str, max_new: int) -> None:
+    """`truths` has each item's references."""
+    sampled = [truths[number] for number in subset(len(truths), POOL)]
+    fits = [any(len(vocabulary.plain(answer)) <= max_new for answer in answers) for answers in sampled]
+    warn_if_out_of_reach(fits, task, f"their answers have more than {max_new} tokens; raise --max_new_tokens")
 
 
 @dataclass
@@ -100,21 +116,44 @@ class Task:
     def _ask(self, item: Item) -> str:
         return self.template.replace("{question}", item.question)
 
+    @cached_property
+    def _agreed_answers(self) -> set[str | None]:
+        return {agreed_answer(item.answers) for item in self.items}
+
+    @cached_property
+    def _next_prompt(self) -> str:
+        """A pattern: a word of the prompt before its colon or, since the text may end early, after the answer."""
+        own_words = re.findall(r"(?:^|(?<=\}))\s*([^:\uff1a{}]+)[:\uff1a]", self.template)
+        usual = "|".join(PROMPT_WORDS.get(self.name, ["Output"]))
+        own = [rf"{re.escape(words)}[:\uff1a]" for words in own_words]
+        return "|".join([rf"(?:{usual})(?: \w+)?:", rf"(?<=.)(?:{usual})\b", *own])
+
     def clean(self, generated: str) -> str:
-        """The answer, without the start of a next demonstration that the model may have added."""
-        if self.name == "vqa":
-            return re.split("Question|Answer|Short", generated)[0].split(", ")[0].strip()
-        return generated.split("Output")[0].replace('"', "").strip()
+        """The answer, without the start of a next demonstration that the model may have added.
+
+        What the task has as a whole answer, such as "Paris, France", is not cut further.
+        """
+        answer = generated.strip()
+        ends = [self._next_prompt, ", "] if self.name == "vqa" else [self._next_prompt]
+        for end in ends:
+            if answer.lower() not in self._agreed_answers:
+                answer = re.split(end, answer, flags=re.DOTALL)[0].strip()
+        return answer if self.name == "vqa" else answer.replace('"', "").strip()
+
+    def _wording(self, text: str) -> str:
+        """What must be equal in an exact answer. A caption's case and punctuation do not count."""
+        return text if self.name == "class" else " ".join(scores.ptb_tokens(text))
 
     def score(self, answers: Sequence[str]) -> dict[str, float]:
         """All out of 100. `_blind` is the best score of a fixed answer: the most that ignoring the image can get."""
         truths = [item.answers for item in self.items]
         if self.name == "vqa":
             return {"vqa_accuracy": 100 * fmean(map(scores.vqa_accuracy, answers, truths))}
-        exact = 100 * fmean(answer in truth for answer, truth in zip(answers, truths))
+        right = [set(map(self._wording, truth)) for truth in truths]
+        exact = 100 * fmean(self._wording(answer) in wordings for answer, wordings in zip(answers, right))
         times_right: Counter[str] = Counter()
-        for truth in truths:
-            times_right.update(set(truth))
+        for wordings in right:
+            times_right.update(wordings)
         blind = 100 * max(times_right.values()) / len(truths)
         if self.name == "class":
             return {"class_top1": exact, "class_top1_blind": blind}
@@ -144,9 +183,9 @@ def image_finder(cfg: AnyConfig) -> layouts.ImageFinder | None:
 
 def open_tasks(cfg: AnyConfig) -> list[Task]:
     """The benchmarks that the flags name."""
-    finder = image_finder(cfg)
+    finder = image_finder(cfg) if cfg.eval_captions or cfg.eval_vqa else None
     with blame("class_names"):
-        class_names = layouts.read_class_names(cfg.class_names) if cfg.class_names else None
+        class_names = layouts.read_class_names(cfg.class_names) if cfg.eval_classes and cfg.class_names else None
 
     def read_captions(url: str) -> list[Item]:
         return layouts.read_coco_captions(url, finder)
@@ -175,6 +214,8 @@ def _open_task(cfg: AnyConfig, name: str, flag: str, template: str, read: Callab
     with blame(f"{flag}_train"):
         training = read(training_source) if training_source else []
     task = Task.of(name, template, items, training, cfg.eval_samples, cfg.seed)
+    if len(task.classes) == 1:
+        raise UserError(f"--{flag} has only the class {task.classes[0]!r}, so any model would score 100; add another")
     with blame("shots" if cfg.shots else "text_shots"):  # too few are to be found out now, not after the training
         task.demonstrations(0, cfg.shots or cfg.text_shots, cfg.seed)
     return task

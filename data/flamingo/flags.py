@@ -7,7 +7,7 @@ from typing import Any
 
 from ..console import say, world_size
 from ..errors import UserError
-from ..run import fields
+from ..run import effects, fields
 from ..run.fields import AnyConfig
 from ..run.flags import OldFlag, stored_config
 from .samples import Vocabulary
@@ -62,15 +62,16 @@ def for_arch(config: type, given: Mapping[str, Any], arch: str, presets: Iterabl
     """Refuses what belongs to the other architecture, or leaves it out with a notice."""
     if given.get("preset", "demo") not in [*presets, ""]:
         raise UserError(f"--preset {given['preset']} is not one of --arch {arch}, which has {', '.join(presets)}")
+    if given.get("run_name") and given["run_name"] == given.get("out_dir"):
+        effects.note_used(config, "run_name")
     defaults = config()
     kept = {}
     for flag, value in given.items():
         if fields.describe(config)[flag].applies_to(arch):
             kept[flag] = value
-        elif arch == "grounded":  # CoVLM's script takes many of OpenFlamingo's flags, and ignores them
-            say(f"--{flag} has no effect with --arch grounded")
-        elif value == getattr(defaults, flag):
-            kept[flag] = value
+        elif arch == "grounded" or value == getattr(defaults, flag):  # CoVLM's script ignores many of OpenFlamingo's
+            say(f"--{flag} has no effect with --arch {arch}")
+            effects.note_used(config, flag)  # or it would be named again at the end
         else:
             raise UserError(f"--{flag} belongs to the grounded model; add --arch grounded")
     return kept

@@ -146,14 +146,14 @@ def _their_name(name: str, layout: Layout) -> str:
     return _renamed(name, rules)
 
 
-def _tables(layout: Layout) -> dict[str, str]:
+def tables(layout: Layout) -> dict[str, str]:
     """Our parameter of added rows, by the table that holds them in their files. Tied tables have one entry."""
     return {f"lm.{layout.head}": "head_rows", f"lm.{layout.embedding}": "token_rows"}
 
 
 def import_weights(state: Mapping[str, Tensor], layout: Layout) -> dict[str, Tensor]:
     ours = {_our_name(key, layout): value for key, value in state.items() if not STALE_BUFFERS.search(key)}
-    for table, rows in _tables(layout).items():
+    for table, rows in tables(layout).items():
         if table in ours and len(ours[table]) > max(layout.rows):
             ours[rows] = ours[table][layout.rows]
     return ours
@@ -162,7 +162,7 @@ def import_weights(state: Mapping[str, Tensor], layout: Layout) -> dict[str, Ten
 def export_weights(state: Mapping[str, Tensor], layout: Layout) -> dict[str, Tensor]:
     """`state` has the connector, both tables, the added rows, and any other tensor that is to be kept."""
     ours = {name: tensor.detach().cpu().clone() for name, tensor in state.items()}
-    for table, rows in _tables(layout).items():
+    for table, rows in tables(layout).items():
         ours[table][layout.rows] = ours.pop(rows)
     theirs = {_their_name(name, layout): tensor for name, tensor in ours.items()}
 

@@ -233,26 +233,31 @@ class ModelInput(NamedTuple):
     context: int  # the language model's positions
 
 
-def builder(
-    cfg: AnyConfig, table: Mapping[str, StreamKind], streams: list[Stream], model: ModelInput, training: bool
-) -> BatchBuilder:
-    rules = DocumentRules(
+def _document_rules(cfg: AnyConfig) -> DocumentRules:
+    return DocumentRules(
         threshold=cfg.mmc4_textsim_threshold,
         matching=cfg.mmc4_matching,
         min_image_bytes=cfg.mmc4_min_image_bytes,
         min_images=cfg.mmc4_min_num_images,
         max_images=cfg.mmc4_max_num_images,
-        max_tokens=cfg.mmc4_max_tokens,
         drop_single=cfg.mmc4_drop_single,
     )
+
+
+def builder(
+    cfg: AnyConfig, table: Mapping[str, StreamKind], streams: list[Stream], model: ModelInput, training: bool
+) -> BatchBuilder:
+    """It reads only the flags that these streams use, so that any other is reported if it is given."""
+    kinds = [table[stream.name] for stream in streams]
+    may_read_documents = any(kind.read not in (read_caption, read_text) for kind in kinds)
     reader = Reader(
         model.vocabulary,
         model.image_size,
         model.packed,
-        caption_tokens=cfg.laion_max_tokens,
-        text_tokens=cfg.pile_max_tokens,
-        rules=rules,
-        flip=cfg.flip,
+        caption_tokens=model.context,  # each stream gets its own limit below
+        text_tokens=model.context,
+        rules=_document_rules(cfg) if may_read_documents else DocumentRules(),
+        flip=training and any(kind.has_images for kind in kinds) and cfg.flip,
         cfg=cfg,
     )
     for stream in streams:

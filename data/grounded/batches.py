@@ -243,8 +243,12 @@ def row_builder(
     if not opening + 1 < cfg.max_length <= model.context:
         raise UserError(f"--max_length must be above {opening + 1}, for an image, and at most the LM's {model.context}")
     limit = cfg.max_length - 1  # an end of text follows
-    captions = cfg.samples_per_row or max(1, limit // (opening + USUAL_CAPTION))
-    per_row = {"laion": 1 if cfg.single else captions, "pile": cfg.texts_per_row}
+    per_row = {"laion": 1, "pile": 1}
+    names = [stream.name for stream in streams]
+    if training and "laion" in names and not cfg.single:
+        per_row["laion"] = cfg.samples_per_row or max(1, limit // (opening + USUAL_CAPTION))
+    if training and "pile" in names:
+        per_row["pile"] = cfg.texts_per_row
     for stream in streams:
         if stream.name not in per_row:
             raise UserError(
