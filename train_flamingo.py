@@ -519,7 +519,8 @@ class Flamingo(Bridge):
         cross_entropies = (batch.streams * self.surprise(h, batch.targets)).sum(1)  # (streams,)
         terms = {}
         for name, total in zip(batch.names, cross_entropies, strict=True):
-            terms[name] = common.Term(total, over=name, weight=getattr(self.cfg, f"loss_multiplier_{name}"))
+            weight = getattr(self.cfg, f"loss_multiplier_{name}")
+            terms[name] = common.Term(total.clone(), over=name, weight=weight)  # FSDP warns if an output is a view
         return terms
 
     def forward(self, batch: Batch, latents: Tensor | None = None, named: bool = False) -> Any:
@@ -1889,7 +1890,7 @@ class Grounded(Bridge):
         summed_row_means = (rows.streams * rows.shares * surprise).sum(1)  # (streams,)
         terms = {}
         for name, total in zip(rows.names, summed_row_means, strict=True):
-            terms[name] = common.Term(total, over=name, weight=self.weight_of(name))
+            terms[name] = common.Term(total.clone(), over=name, weight=self.weight_of(name))  # not a view, for FSDP
         for name, mean in self.grounding_losses(rows, patches, h).items():
             terms[name] = common.Term(mean, over="passes", weight=self.weight_of(name))
         return terms

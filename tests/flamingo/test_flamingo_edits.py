@@ -11,7 +11,7 @@ from data.flamingo.streams import seed_of
 from data.run import checkpoints
 
 FLAMINGO = RECIPES["flamingo"]
-END_OF_LOSSES = 'f"loss_multiplier_{name}"))\n        return terms\n'
+END_OF_LOSSES = "        return terms\n\n    def forward(self, batch"
 PERCEIVER = "        self.perceiver = Perceiver(vision_width, cfg.perceiver_depth, cfg.perceiver_latents)\n"
 TABLE = "DATA_STREAMS = {\n"
 HARDWARE = "    # Hardware\n"
