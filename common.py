@@ -63,7 +63,7 @@ def started(
 
     `demos` has what writes each demo's folder, in case a flag points into it. `meeting` is passed to `processes`.
     """
-    metrics.hash_of_script(type(cfg))  # now, since it may be edited while it runs
+    metrics.hash_of_script(cfg.__module__)  # now, since it may be edited while it runs
     if cfg.offline:
         os.environ.update(HF_HUB_OFFLINE="1", WANDB_MODE="offline")
     for folder, write in demos.items():
@@ -758,7 +758,7 @@ def _announce(start: Start, cfg: AnyConfig, passed_over: Sequence[Place]) -> Non
         is_same_command = resumes and then.get(place.flag) == place.path
         if place.flag != "out_dir" and not is_same_command:
             say(f"note: --{place.flag} {place.path} has no effect, since {start.path} comes first")
-    script = metrics.hash_of_script(type(cfg))
+    script = metrics.hash_of_script(cfg.__module__)
     if start.meta and start.meta.get("script", script) != script:
         say(f"note: the script differs from the one that wrote {start.path}")
     changes = effects.changes(cfg, then, all_given=resumes)
@@ -919,7 +919,7 @@ def save_checkpoint(
         "identity": identity,
         "config": fields.as_json(cfg),
         "cache": str(files.cache_dir()),
-        "script": metrics.hash_of_script(type(cfg)),
+        "script": metrics.hash_of_script(cfg.__module__),
     }
     if optimizer is None or isinstance(optimizer, dict):
         moments = optimizer or {}

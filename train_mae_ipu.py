@@ -826,7 +826,7 @@ class Plan:
 
 def mask_function(cfg: Config) -> batches.DrawMask:
     """`draw_mask`, with the flags if it asks for them."""
-    options = {"cfg": cfg} if "cfg" in inspect.signature(draw_mask).parameters else {}
+    options: dict[str, Any] = {"cfg": cfg} if "cfg" in inspect.signature(draw_mask).parameters else {}
     return functools.partial(draw_mask, **options)
 
 

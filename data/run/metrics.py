@@ -82,9 +82,9 @@ def keep_evaluation(out_dir: str, scores: Mapping[str, Any]) -> None:
 
 
 @functools.lru_cache(maxsize=None)
-def hash_of_script(config: type) -> str:
-    """Of the file that defines a Config class, as it is when it is first asked for. Empty if there is none."""
-    file = getattr(sys.modules.get(config.__module__), "__file__", None)
+def hash_of_script(module: str) -> str:
+    """Of a module's file, as it is when it is first asked for. Empty if there is none."""
+    file = getattr(sys.modules.get(module), "__file__", None)
     return hashlib.sha256(Path(file).read_bytes()).hexdigest()[:12] if file else ""
 
 
