@@ -98,9 +98,9 @@ class Config:
     lora_dropout: Amount = fixed(0.0, below=1)  # dropout on the adapter's input
 
     # Data. source: names data. fixed: a run cannot change it
-    train_data: str = source("")  # * E2E text or CSV, WebNLG, DART, or a CSV or JSON Lines file of text or token ids
+    train_data: str = source("")  # * E2E text or CSV, WebNLG, DART, or your own table: CSV, JSON, JSON Lines or parquet
     valid_data: str = source("")  # * held-out rows, in any of those formats
-    context_column: str = ""  # * the input's column in your file; default: context, mr, input, prompt or source
+    context_column: str = ""  # * the input's column; default: instruction, then context, input, prompt or source
     completion_column: str = ""  # * the column to be learnt; default: completion, ref, output, response or target
     tokenize_e2e: bool = True  # split the references of E2E's CSV into words, as in the original's text files
     seq_len: Length = fixed(512)  # * tokens in a row; longer rows are cut
@@ -606,9 +606,10 @@ def generation_scores(
     if references is None:
         return {}
     encoder = batches.encoder_for(cfg)
+    cuts = evals.check_reach(references, encoder, cfg)
     predictions = generate_all(model, references.prompts(encoder), cfg, device)
     common.on_rank_0(lambda: references.write_ids(evals.ids_file(cfg), predictions, cfg.eval_len))
-    return common.on_rank_0(lambda: evals.text_scores(references, predictions, encoder, cfg))
+    return {**common.on_rank_0(lambda: evals.text_scores(references, predictions, encoder, cfg)), **cuts}
 
 
 def evaluate(cfg: Config, device: torch.device) -> dict[str, float]:
@@ -662,7 +663,7 @@ def sample(cfg: Config, device: torch.device) -> str:
     context = batches.prompt_ids(cfg, encoder)
     model, _ = build_model(cfg, find_start(cfg, cfg.best))
     (ids,) = generate_all(model.to(device), [context], cfg, device)
-    record = {"prompt": encoder.decode(context), "text": evals.first_paragraph(encoder.decode(ids))}
+    record = {"prompt": encoder.decode(context), "text": encoder.decode(ids).strip()}
     say(f"{record['prompt']}\n{record['text']}")
     common.on_rank_0(lambda: text.write_json(files.join(cfg.out_dir, "samples", "sample.json"), record))
     return record["text"]

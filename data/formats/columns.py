@@ -7,8 +7,10 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from ..console import say
 from ..errors import UserError, some
+from . import notes
+
+MAX_NOTES = 50  # on one file, whose rows may each have fields of their own
 
 
 def candidates(names: Iterable[str], column: Sequence[str]) -> tuple[str, ...]:
@@ -35,39 +37,22 @@ def find(row: Iterable[str], column: Sequence[str]) -> str | None:
 
 
 def pick(record: dict[str, Any], column: Sequence[str], where: str) -> Any:
-    """A row's value in one column. Of several candidates the earliest in `column` wins, with one warning a file."""
+    """A row's value in one column. Of several candidates the earliest in `column` wins, and that is said once."""
     found = candidates(record, column)
     if not found:
         raise UserError(f"{where}: no field {' or '.join(column)}; it has {some(list(record))}")
     if len(found) > 1:
-        rivals = " and ".join(found)
-        say_once(f"warning: {_file_of(where)} has {rivals}; {found[0]} is used. Name or remove a column to choose")
+        notes.add(where, f"of the columns {' and '.join(found)}, {found[0]} is used; name or remove one to choose")
     return record[found[0]]
 
 
 def unused(row: dict[str, Any], where: str, *columns: Sequence[str]) -> None:
     """Call this for each row, with the columns that are used: it names the others that hold anything, once a file."""
     used = {find(row, column) for column in columns}
-    named = _unused_in(_file_of(where))
-    new = [name for name, value in row.items() if name not in used and name not in named and not is_empty(value)]
-    if new and len(named) < 100:  # rows may each have fields of their own
-        named.update(new)
-        say(f"{_file_of(where)}: not used: {some(new, 30)}")
-
-
-@functools.lru_cache(None)
-def _unused_in(url: str) -> set[str]:
-    return set()
+    for name, value in row.items():
+        if name not in used and not is_empty(value) and len(notes.on(where)) < MAX_NOTES:
+            notes.add(where, f"the column {name} is not used")
 
 
 def is_empty(value: Any) -> bool:
     return value is None or value in ("", [], {})
-
-
-def _file_of(where: str) -> str:
-    return re.sub(r", (line|entry|row) \d+$", "", where)
-
-
-@functools.lru_cache(None)
-def say_once(message: str) -> None:
-    say(message)

@@ -9,8 +9,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ..errors import UserError
-from . import plain
-from .columns import candidates, say_once
+from . import notes, plain
+from .columns import candidates
 
 HEADER_ROWS = 20  # a header is looked for this far down
 DELIMITERS = ",;\t|"
@@ -107,7 +107,7 @@ def _split_quoted(url: str, header: Header) -> Iterator[tuple[int, list[str]]]:
             last = header.line + reader.line_num
             if last > first and not is_warned and _looks_like_rows(row, header):
                 is_warned = True
-                say_once(f"warning: {url}: quote marks make one row of lines {first} to {last}; check that they should")
+                notes.add(url, f"quote marks make one row of lines {first} to {last}; check that they should")
             yield last, row
             first = last + 1
     except csv.Error as error:

@@ -6,7 +6,11 @@ import functools
 import hashlib
 import itertools
 import json
-from collections.abc import Iterable, Sequence
+import sys
+from bisect import bisect
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,11 +20,14 @@ from torch import Tensor
 
 from ..batching.order import Order, Tally
 from ..batching.packing import Runs, join
+from ..console import say
 from ..errors import UserError, blame
-from ..formats import files, weights
+from ..formats import columns, delimited, files, notes, plain, tables, weights
 from ..run.fields import AnyConfig
 from . import original
 from .samples import Pair, Source
+
+MAX_TEXT = 1 << 20  # characters of one text that are tokenized, and of a chunk of texts; each takes about 100 bytes
 
 
 class Encoder:
@@ -42,17 +49,32 @@ class Encoder:
             raise UserError(f"--model_card: {self.model} has no tokenizer files; add them, or give token ids")
         return tokenizer
 
+    @property
+    def end(self) -> int:
+        """The token after a context, and after a completion."""
+        if self.tokenizer.eos_token_id is None:
+            raise UserError(f"--model_card: the tokenizer of {self.model} has no end token; set its eos_token")
+        return self.tokenizer.eos_token_id
+
     def end_token(self, stated: int) -> int:
         """What ends a text in training, and so must in generation. The one `stated` in config.json may differ."""
         try:
-            return self.tokenizer.eos_token_id
+            return self.end
         except UserError:  # a model that only reads token ids
             return stated
 
+    def describe(self) -> str:
+        """All that decides the tokens of a text: the normaliser, the vocabulary, added tokens and the end token."""
+        with suppress(UserError):  # a model that only reads token ids
+            backend = getattr(self.tokenizer, "backend_tokenizer", None)
+            return f"{self.end} {backend.to_str() if backend else sorted(self.tokenizer.get_vocab().items())}"
+        return ""
+
     def _ended(self, texts: list[str]) -> list[list[int]]:
-        clean = [text.encode(errors="replace").decode() for text in texts]  # JSON can hold half a surrogate pair
+        end = self.end
+        clean = [_shortened(text).encode(errors="replace").decode() for text in texts]  # JSON can hold half a surrogate
         rows = self.tokenizer(clean, add_special_tokens=False, split_special_tokens=True, verbose=False)["input_ids"]
-        return [[*ids, self.tokenizer.eos_token_id] for ids in rows]
+        return [[*ids, end] for ids in rows]
 
     def encode(self, pairs: Sequence[Pair]) -> list[tuple[list[int], list[int]]]:
         """context + <|endoftext|> and " " + completion + <|endoftext|>. Special tokens in the text stay text."""
@@ -71,6 +93,31 @@ class Encoder:
         return self.tokenizer.decode(kept, clean_up_tokenization_spaces=False)
 
 
+def _shortened(text: str) -> str:
+    """Without the middle of a huge text, which no model sees: training keeps a row's start, and generation its end."""
+    return text if len(text) <= MAX_TEXT else text[: MAX_TEXT // 2] + text[-MAX_TEXT // 2 :]
+
+
+def _chunks(pairs: Iterable[Pair]) -> Iterator[list[Pair]]:
+    chunk: list[Pair] = []
+    size = 0
+    for pair in pairs:
+        chunk.append(pair)
+        size += len(pair.context) + len(pair.completion)
+        if size >= MAX_TEXT or len(chunk) == 2048:
+            yield chunk
+            chunk, size = [], 0
+    if chunk:
+        yield chunk
+
+
+def encoded(pairs: Iterable[Pair], encoder: Encoder) -> Iterator[tuple[Pair, list[int], list[int]]]:
+    """Each pair with the ids of its context and its completion, in bounded memory."""
+    for chunk in _chunks(pairs):
+        for pair, (context, completion) in zip(chunk, encoder.encode(chunk)):
+            yield pair, context, completion
+
+
 class Table:
     """A file's rows as token ids, mapped from the cache, so that memory does not grow with the data.
 
@@ -79,15 +126,7 @@ class Table:
 
     def __init__(self, source: Source, encoder: Encoder) -> None:
         self.url = source.url
-        digest = hashlib.sha256(repr(source[1:]).encode())  # of how the file is read, its content and the tokenizer
-        with files.open_binary(source.url) as file:
-            for chunk in iter(lambda: file.read(1 << 20), b""):
-                digest.update(chunk)
-        first = next(source.pairs())
-        if isinstance(first.context, str):
-            digest.update(encoder.tokenizer.backend_tokenizer.model.__getstate__())
-        self.unit = first.where.split()[-2]  # "line" or "entry"
-        self.folder = files.cache_dir() / "tokens-1" / digest.hexdigest()[:32]
+        self.folder = files.cache_dir() / "tokens-2" / _cache_key(source, encoder)
         if not files.is_whole(self.folder):
             with files.create_folder(self.folder) as draft:
                 _tokenize(source, encoder, draft)
@@ -95,6 +134,11 @@ class Table:
         self.count = about["rows"]
         self.largest_id = about["largest_id"]
         self.fingerprint = f"{self.count} rows ({about['sha256'][:12]})"  # of the ids, so the file's form may change
+        self.unit = about["unit"]  # "line", "entry" or "row"
+        self.parts = tables.parts(source.url)
+        self.part_ends = list(itertools.accumulate(about["rows_in_parts"]))
+        for remark in about["notes"]:  # a start that finds the cache says what the first one said
+            notes.add(self.parts[0], remark)
 
     @functools.cached_property
     def _maps(self) -> tuple[np.ndarray, np.ndarray]:
@@ -108,28 +152,52 @@ class Table:
         """(ids, how many of them are context, where the row came from)."""
         tokens, index = self._maps
         start, context, length, line = index[number].tolist()
-        return np.array(tokens[start : start + length], np.int64), context, f"{self.url}, {self.unit} {line}"
+        where = f"{self.parts[bisect(self.part_ends, number)]}, {self.unit} {line}"
+        return np.array(tokens[start : start + length], np.int64), context, where
+
+
+def _cache_key(source: Source, encoder: Encoder) -> str:
+    """Of the content, the tokenizer, and the code between them, so that no edit is outlived by the cache."""
+    first_rows = list(itertools.islice(source.pairs(), 16))  # these show code that is patched from elsewhere
+    first_ids = [ids for _, *ids in encoded(first_rows, encoder)]
+    digest = hashlib.sha256(repr([source[1:], first_ids, encoder.describe()]).encode())
+    classes = [Source, Encoder, type(source), type(encoder)]  # a script may have subclasses
+    modules = [plain, delimited, columns, tables, *(sys.modules.get(kind.__module__) for kind in classes)]
+    code = filter(None, (getattr(module, "__file__", None) for module in modules))  # a notebook has no file
+    for url in [*filter(files.exists, dict.fromkeys(code)), *tables.parts(source.url)]:
+        with files.open_binary(url) as file:
+            for chunk in iter(functools.partial(file.read, 1 << 20), b""):
+                digest.update(chunk)
+        digest.update(digest.digest())  # marks the end of a file
+    return digest.hexdigest()[:32]
 
 
 def _tokenize(source: Source, encoder: Encoder, folder: Path) -> None:
-    pairs = source.pairs()
     digest = hashlib.sha256()
-    count = 0
+    rows_in: Counter[str] = Counter()
     start = 0
     largest = 0
     with open(folder / "tokens", "wb") as tokens, open(folder / "index", "wb") as index:
-        while chunk := list(itertools.islice(pairs, 2048)):
-            for pair, (context, completion) in zip(chunk, encoder.encode(chunk)):
-                ids = np.array(context + completion, "<i4")
-                line = int(pair.where.split()[-1])
-                entry = np.array([start, len(context), len(ids), line], "<i8")
-                tokens.write(ids.tobytes())
-                index.write(entry.tobytes())
-                digest.update(entry[:3].tobytes() + ids.tobytes())
-                count += 1
-                start += len(ids)
-                largest = max(largest, int(ids.max()))
-    (folder / "about.json").write_text(json.dumps({"rows": count, "largest_id": largest, "sha256": digest.hexdigest()}))
+        for pair, context, completion in encoded(source.pairs(), encoder):
+            ids = np.array(context + completion, "<i4")
+            *_, unit, line = pair.where.split()
+            entry = np.array([start, len(context), len(ids), int(line)], "<i8")
+            tokens.write(ids.tobytes())
+            index.write(entry.tobytes())
+            digest.update(entry[:3].tobytes() + ids.tobytes())
+            rows_in[notes.file_of(pair.where)] += 1
+            start += len(ids)
+            largest = max(largest, int(ids.max()))
+    parts = tables.parts(source.url)
+    about = {
+        "rows": sum(rows_in.values()),
+        "rows_in_parts": [rows_in[part] for part in parts],
+        "unit": unit,
+        "largest_id": largest,
+        "sha256": digest.hexdigest(),
+        "notes": [remark for part in parts for remark in notes.on(part)],
+    }
+    (folder / "about.json").write_text(json.dumps(about))
 
 
 class Batch(NamedTuple):
@@ -242,4 +310,17 @@ def prompt_ids(cfg: AnyConfig, encoder: Encoder) -> list[int]:
         raise UserError("--mode sample needs --prompt")
     pair = Pair("--prompt", cfg.prompt, "") if cfg.prompt else next(source_for(cfg, "valid_data").pairs())
     context, _ = encoder.encode([pair])[0]
+    count_cut_prompts([pair], [context], cfg)
     return context
+
+
+def count_cut_prompts(pairs: Sequence[Pair], prompts: Sequence[list[int]], cfg: AnyConfig) -> int:
+    """Warns of those that the beam search cannot take whole."""
+    room = cfg.seq_len - cfg.eval_len
+    cut = [pair.where for pair, ids in zip(pairs, prompts) if len(ids) > room]
+    if cut:
+        say(
+            f"warning: {len(cut)} of {len(prompts)} prompts are cut to their last {room} tokens, such as {cut[0]}; "
+            "raise --seq_len or lower --eval_len"
+        )
+    return len(cut)

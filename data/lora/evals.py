@@ -9,14 +9,18 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
+import numpy as np
+
 from .. import scores
 from ..batching.order import subset
 from ..console import say
 from ..errors import UserError, blame
 from ..formats import files, text
 from ..run.fields import AnyConfig
-from .batches import Encoder, source_for
+from .batches import MAX_TEXT, Encoder, count_cut_prompts, encoded, source_for
 from .samples import Pair
+
+RECORD = re.compile(r"[^:|\n]+ : [^\n]*")  # how the benchmarks' contexts look: `name : Aromi | area : riverside`
 
 
 def first_paragraph(content: str) -> str:
@@ -33,6 +37,7 @@ class References:
     count: int  # references kept for each group, in WebNLG and DART
     tokenize: bool
     lower: bool
+    stops: Sequence[int] = ()  # tokens besides the end token that end a generated text
 
     @staticmethod
     def group(pairs: list[Pair], only: str, ids_file: str, limit: int) -> list[list[int]]:
@@ -52,7 +57,32 @@ class References:
         return [ordered[i] for i in sorted(subset(len(ordered), limit))]
 
     def prompts(self, encoder: Encoder) -> list[list[int]]:
-        return [context for context, _ in encoder.encode([self.pairs[rows[-1]] for rows in self.groups])]
+        return [context for _, context, _ in encoded(self.prompt_pairs(), encoder)]
+
+    def prompt_pairs(self) -> list[Pair]:
+        return [self.pairs[rows[-1]] for rows in self.groups]
+
+    def is_benchmark(self, encoder: Encoder) -> bool:
+        """Whether the rows are E2E's, WebNLG's or DART's kind: a record, described in one paragraph."""
+        return self.pairs[0].benchmark != "e2e" or all(
+            RECORD.fullmatch(_text(pair.context, encoder)) and "\n\n" not in _text(pair.completion, encoder).strip()
+            for pair in self.pairs
+        )
+
+    def texts(self, predictions: Sequence[list[int]], encoder: Encoder) -> tuple[list[str], list[list[str]]]:
+        """Each group's prediction and references: whole or, as the original scores a benchmark, up to a blank line."""
+        truths = [[_text(self.pairs[row].completion, encoder) for row in rows] for rows in self.groups]
+        if self.is_benchmark(encoder):
+            guesses = [first_paragraph(encoder.decode(ids)) for ids in predictions]
+            return guesses, [[first_paragraph(truth) for truth in group] for group in truths]
+        return [self._unpadded(ids, encoder).strip() for ids in predictions], truths
+
+    def _unpadded(self, ids: list[int], encoder: Encoder) -> str:
+        """A file of predictions has zeros after the stop, and GPT-2's token 0 is `!`."""
+        kept = np.trim_zeros(ids, "b")
+        content = encoder.decode(kept)
+        has_stopped = content.endswith("\n") or any(token in self.stops for token in kept[-1:])
+        return content if has_stopped else encoder.decode(ids)
 
     def write_ids(self, url: str, predictions: Sequence[list[int]], length: int) -> None:
         """The original's output of the beam search: one line for each row, padded with zeros."""
@@ -77,8 +107,7 @@ class References:
             raise UserError(f"{url} has no prediction for {self.pairs[missing[0]].where}")
         return [found[number] for number in range(len(self.groups))]
 
-    def _clean(self, content: Any, encoder: Encoder) -> str:
-        content = first_paragraph(content if isinstance(content, str) else encoder.decode(content))
+    def _clean(self, content: str) -> str:
         if self.tokenize:
             content = re.sub(r"\W", r" \g<0> ", content)
         if self.lower:
@@ -89,8 +118,9 @@ class References:
         self, predictions: Sequence[list[int]], encoder: Encoder, pred_url: str, ref_url: str
     ) -> dict[str, float]:
         """Writes the files that the official scorers read. `bleu_shuffled` pairs each text with another context."""
-        guesses = [self._clean(ids, encoder) for ids in predictions]
-        truths = [[self._clean(self.pairs[row].completion, encoder) for row in rows] for rows in self.groups]
+        guesses, truths = self.texts(predictions, encoder)
+        guesses = [self._clean(guess) for guess in guesses]
+        truths = [[self._clean(truth) for truth in group] for group in truths]
         if self.benchmark == "e2e":
             _write_lines(pred_url, guesses)
             _write_lines(ref_url, [line for group in truths for line in [*filter(None, group), ""]])
@@ -112,6 +142,10 @@ class References:
         return {"bleu": scores.bleu(guesses, truths, style), "bleu_shuffled": shuffled, **others}
 
 
+def _text(content: Any, encoder: Encoder) -> str:
+    return content if isinstance(content, str) else encoder.decode(content)
+
+
 def open_references(cfg: AnyConfig) -> References | None:
     if not cfg.generate:
         return None
@@ -120,9 +154,32 @@ def open_references(cfg: AnyConfig) -> References | None:
         return None
     with blame(flag):
         pairs = list(source_for(cfg, flag).pairs())
+    for pair in pairs:
+        if len(pair.completion) > MAX_TEXT:
+            raise UserError(f"{pair.where}: too long to be scored; shorten it, or give --generate=false")
     groups = References.group(pairs, cfg.filter, cfg.ref_unique_file, cfg.eval_samples)
     benchmark = pairs[0].benchmark if cfg.ref_type == "auto" else cfg.ref_type
-    return References(pairs, groups, benchmark, cfg.ref_num, cfg.tokenize, cfg.lower)
+    return References(pairs, groups, benchmark, cfg.ref_num, cfg.tokenize, cfg.lower, cfg.eos_token_id)
+
+
+def check_reach(references: References, encoder: Encoder, cfg: AnyConfig) -> dict[str, float]:
+    """Warns of what keeps the search from the right answers. Returns `cut_prompts`, if there are any."""
+    pairs = [references.pairs[row] for rows in references.groups for row in rows]
+    long, stopped = [], []
+    for pair, _, completion in encoded(pairs, encoder):
+        if len(completion) - 1 > cfg.eval_len:
+            long.append(pair.where)
+        if any(token in references.stops for token in completion[:-2]):
+            stopped.append(pair.where)
+    problems = [
+        (long, f"are longer than --eval_len {cfg.eval_len}", "raise it"),
+        (stopped, "go on after a token of --eos_token_id", f"give --eos_token_id {encoder.end_token(0)}"),
+    ]
+    for places, problem, fix in problems:
+        if places:
+            say(f"warning: {len(places)} of {len(pairs)} references {problem}, such as {places[0]}; {fix}")
+    cut = count_cut_prompts(references.prompt_pairs(), references.prompts(encoder), cfg)
+    return {"cut_prompts": cut} if cut else {}
 
 
 def ids_file(cfg: AnyConfig) -> str:
@@ -135,8 +192,9 @@ def text_scores(
     references: References, predictions: list[list[int]], encoder: Encoder, cfg: AnyConfig
 ) -> dict[str, float]:
     """Scores the predictions, prints a few, and writes the files that the official scorers read."""
-    for context, prediction in zip(references.prompts(encoder), predictions[:3]):
-        say(f"{encoder.decode(context)}  ->  {first_paragraph(encoder.decode(prediction))}")
+    guesses, _ = references.texts(predictions, encoder)
+    for pair, guess in zip(references.prompt_pairs(), guesses[:3]):
+        say(f"{_text(pair.context, encoder)[:2000]}  ->  {guess}")
     name = "references.txt" if references.benchmark == "e2e" else "references"
     pred_url = cfg.output_pred_file or files.join(cfg.out_dir, "samples", "predictions.txt")
     ref_url = cfg.output_ref_file or files.join(cfg.out_dir, "samples", name)
