@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from ..console import say
 from ..errors import UserError, some
 from . import notes
 
@@ -51,8 +52,13 @@ def unused(row: dict[str, Any], where: str, *columns: Sequence[str]) -> None:
     used = {find(row, column) for column in columns}
     for name, value in row.items():
         if name not in used and not is_empty(value) and len(notes.on(where)) < MAX_NOTES:
-            notes.add(where, f"the column {name} is not used")
+            notes.add(where, f"not used: {name}")
 
 
 def is_empty(value: Any) -> bool:
     return value is None or value in ("", [], {})
+
+
+@functools.lru_cache(None)
+def say_once(message: str) -> None:
+    say(message)

@@ -110,7 +110,7 @@ def test_rivals_and_unused_columns_are_named_once(tmp_path, capsys):
         tables.unused(row, where, CAPTION)
     remarks = [line.partition("table: ")[2] for line in capsys.readouterr().out.splitlines()]
     assert "Caption and text, Caption is used" in remarks[0]
-    assert remarks[1:] == [f"the column {name} is not used" for name in ("text", "note", "note (column 4)", "column 6")]
+    assert remarks[1:] == [f"not used: {name}" for name in ("text", "note", "note (column 4)", "column 6")]
 
 
 def test_a_folder_of_parquet_parts(tmp_path):

@@ -51,9 +51,9 @@ def test_instruction_and_input_both_reach_the_prompt(source, capsys):
     ]
     assert texts(source(rows)) == [("Add.\n\n1 and 2", "3"), *[("Greet.", "Hi")] * 2, ("Who?\n\nAnn came.", "Ann")]
     (said,) = capsys.readouterr().out.splitlines()
-    assert "category is not used" in said
+    assert "not used: category" in said
     assert texts(source(rows[:1], "input")) == [("1 and 2", "3")]
-    assert "instruction is not used" in capsys.readouterr().out
+    assert "not used: instruction" in capsys.readouterr().out
     assert texts(source("Output;Instruction\nHi;Greet.\n")) == [("Greet.", "Hi")]
 
 
@@ -74,7 +74,7 @@ def test_remarks_are_repeated_when_the_cache_is_found(source, encoder, capsys):
         batches.Table(file, encoder)
         said = capsys.readouterr().out
         assert "1 of 4 rows have an empty context, such as line 3" in said
-        assert "2 of 4 rows have an empty completion, such as line 4" in said and said.count("note is not used") == 1
+        assert "2 of 4 rows have an empty completion, such as line 4" in said and said.count("not used: note") == 1
 
 
 def test_rows_of_parquet_parts_know_their_part(tmp_path, encoder):
