@@ -326,37 +326,47 @@ def _layout(cfg: AnyConfig, regions: bool) -> Layout:
     """Each field of Layout is a flag, and has a second one for regions."""
     settings = {}
     for name in vars(Layout()):
-        for_regions = getattr(cfg, f"region_{name}")
-        settings[name] = for_regions if regions and for_regions is not None else getattr(cfg, name)
+        for_regions = getattr(cfg, f"region_{name}") if regions else None
+        settings[name] = getattr(cfg, name) if for_regions is None else for_regions
     return Layout(**settings)
 
 
 def make_reader(cfg: AnyConfig, task: AnyTask, parts: towers.Parts, training: bool, regions: bool = False) -> Reader:
+    """For the task's streams of regions, or else for its other streams."""
     positions = parts.text["max_position_embeddings"] - towers.first_position(parts.text)
     max_words = cfg.max_words
     max_tokens = min(cfg.max_tokens, positions)
     if task.HELD_OUT_WORDS and not training:
         max_words = task.HELD_OUT_WORDS
         max_tokens = positions
-    masking = Masking(cfg.mask_prob, cfg.max_masks, cfg.mask_whole_word, cfg.skipgram_prb, cfg.skipgram_size)
-    return Reader(
-        parts.vocabulary,
-        size=cfg.image_res,
-        patch=towers.patch_of(parts.vision),
-        training=training,
-        max_words=max_words,
-        max_tokens=max_tokens,
-        crop_scale=cfg.crop_scale,
-        flip=cfg.flip,
-        careful_hflip=cfg.careful_hflip,
-        rand_augment=cfg.rand_augment,
-        masking=masking if task.MASKS_WORDS else None,
-        layout=_layout(cfg, regions) if training and task.IN_LINES else Layout(),
-        prompt=cfg.prompt,
-        max_regions=cfg.max_regions,
-        min_perc_in_image=cfg.min_perc_in_image,
-        calc_image_bbox_loss=cfg.calc_image_bbox_loss,
-    )
+    reader = Reader(parts.vocabulary, cfg.image_res, towers.patch_of(parts.vision), training, max_words, max_tokens)
+    if task.MASKS_WORDS:
+        reader.masking = Masking(cfg.mask_prob, cfg.max_masks, cfg.mask_whole_word, cfg.skipgram_prb, cfg.skipgram_size)
+    if training and task.IN_LINES:
+        reader.layout = _layout(cfg, regions)
+    for flag in _flags_used(task, training, regions):  # any other stays unread, and is reported if it is given
+        setattr(reader, flag, getattr(cfg, flag))
+    return reader
+
+
+AUGMENTATION = ["crop_scale", "flip", "rand_augment"]
+READER_FLAGS = {  # those that each method of Reader follows. One that you add gets them all
+    "pair": AUGMENTATION,
+    "regions": ["flip", "careful_hflip", "rand_augment", "max_regions", "min_perc_in_image", "calc_image_bbox_loss"],
+    "caption": [*AUGMENTATION, "prompt"],
+    "question": AUGMENTATION,
+    "statement": AUGMENTATION,
+    "expression": ["flip", "rand_augment"],
+    "expression_with_box": ["flip", "careful_hflip", "rand_augment"],
+    "place": ["rand_augment"],
+}
+
+
+def _flags_used(task: AnyTask, training: bool, regions: bool) -> set[str]:
+    every_flag = {flag for flags in READER_FLAGS.values() for flag in flags}
+    streams = [stream for stream in task.STREAMS if stream.has_regions == regions]
+    used = {flag for stream in streams for flag in READER_FLAGS.get(stream.reader, every_flag)}
+    return used if training else used & {"prompt"}
 
 
 def read_entries(cfg: AnyConfig, task: AnyTask, flag: str) -> list[Entry]:

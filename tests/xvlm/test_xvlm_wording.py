@@ -119,5 +119,5 @@ def test_a_chained_task_reports_only_the_flags_that_no_stage_used(tmp_path, caps
     (tmp_path / "second.yaml").write_text("lr: 0.001\n")
     used = f"--task nlvr --steps 1 --domain_steps 1 --config_finetune {tmp_path}/second.yaml --eval_samples 4"
     used += f" --domain_file {recipe.demo.DEMO}/images.jsonl --warmup_steps 0 --global_batch 8"
-    recipe.main(f"--preset demo --device cpu --out_dir {tmp_path}/run {used} --num_beams 2".split())
-    assert "note: --num_beams had no effect" in capsys.readouterr().out
+    recipe.main(f"--preset demo --device cpu --out_dir {tmp_path}/run {used} --prompt a --num_beams 2".split())
+    assert "note: --prompt, --num_beams had no effect" in capsys.readouterr().out
