@@ -190,6 +190,9 @@ def open_tasks(cfg: AnyConfig) -> list[Task]:
     def read_captions(url: str) -> list[Item]:
         return layouts.read_coco_captions(url, finder)
 
+    def read_demonstrations(url: str) -> list[Item]:
+        return layouts.read_coco_captions(url, finder, usual_split="train")
+
     def read_questions(urls: Sequence[str]) -> list[Item]:
         questions, annotations = urls
         return layouts.read_vqa(questions, annotations, finder)
@@ -199,7 +202,9 @@ def open_tasks(cfg: AnyConfig) -> list[Task]:
 
     tasks = []
     if cfg.eval_captions:
-        tasks.append(_open_task(cfg, "caption", "eval_captions", cfg.caption_prompt, read_captions))
+        tasks.append(
+            _open_task(cfg, "caption", "eval_captions", cfg.caption_prompt, read_captions, read_demonstrations)
+        )
     if cfg.eval_vqa:
         tasks.append(_open_task(cfg, "vqa", "eval_vqa", cfg.vqa_prompt, read_questions))
     if cfg.eval_classes:
@@ -207,12 +212,16 @@ def open_tasks(cfg: AnyConfig) -> list[Task]:
     return tasks
 
 
-def _open_task(cfg: AnyConfig, name: str, flag: str, template: str, read: Callable[[Any], list[Item]]) -> Task:
+Read = Callable[[Any], list[Item]]
+
+
+def _open_task(cfg: AnyConfig, name: str, flag: str, template: str, read: Read, read_train: Read | None = None) -> Task:
+    """`read_train` is for a file that may hold both splits."""
     with blame(flag):
         items = read(getattr(cfg, flag))
     training_source = getattr(cfg, f"{flag}_train")
     with blame(f"{flag}_train"):
-        training = read(training_source) if training_source else []
+        training = (read_train or read)(training_source) if training_source else []
     task = Task.of(name, template, items, training, cfg.eval_samples, cfg.seed)
     if len(task.classes) == 1:
         raise UserError(f"--{flag} has only the class {task.classes[0]!r}, so any model would score 100; add another")
