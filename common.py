@@ -1069,7 +1069,8 @@ class Log:
             self.warned_of_cuts = True
             cut = gather([tally.cut for tally in tallies if tally.cut])
             example = f", such as {cut[0]}" if cut else ""
-            say(f"warning: rows longer than {self._limits()} are cut{example}; metrics.jsonl counts them as cut_rows")
+            advice = f"metrics.jsonl counts them as cut_rows; raise {self._limits()} to keep them whole"
+            say(f"warning: rows longer than the token limit are cut{example}. {advice}")
         check_corruption(self.progress.counts, max_corrupt_rate)
 
     def _limits(self) -> str:

@@ -374,7 +374,7 @@ def test_bad_samples_are_replaced_counted_and_named(tmp_path):
     one, two = (rows(tmp_path / run)[-1] for run in ("one", "two"))
     assert all(one[key] == two[key] > 0 for key in counts) and one["samples"] == 6 * 12
     assert evaluation(tmp_path / "one")["skipped_bad_image"] == evaluation(tmp_path / "two")["skipped_bad_image"] == 1
-    assert "00002.tar, key 000000032" in output and output.count(" are cut") == 1
+    assert "00002.tar, key 000000032" in output and output.count("token limit are cut") == 1
 
 
 def test_too_many_corrupt_samples_stop_the_run(tmp_path):
