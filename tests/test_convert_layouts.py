@@ -12,8 +12,10 @@ from PIL import Image
 
 from data import convert, convert_grounded, convert_tasks
 from data.errors import UserError
+from data.flamingo.evals import open_tasks
 from data.formats import images, layouts
 from data.formats.shards import Shards, write_shards
+from train_flamingo import Config
 
 
 @pytest.fixture(autouse=True)
@@ -264,3 +266,20 @@ def test_idx_files_by_their_other_name_and_with_an_absurd_size(capsys):
     assert sample["cls"] == b"4" and Image.open(io.BytesIO(sample["png"])).getpixel((0, 0)) == 9
     write("t-images.idx3-ubyte", struct.pack(">4I", 0x803, 1 << 30, 28, 28))
     assert "over 8 GiB" in refusal(capsys, convert, "idx t-images.idx3-ubyte b")
+
+
+@pytest.mark.parametrize("separator", [",", ";"])
+def test_a_token_file_that_a_spreadsheet_saved_as_csv(separator):
+    write("f/0.png", png(0))
+    write("f/a.token.txt", f'0.png#0{separator}A dog .\n0.png#1{separator}"Dogs , cats ; ""mice"""\n')
+    assert pairs("folder f a") == [("A dog .", 0), ('Dogs , cats ; "mice"', 0)]
+
+
+def test_few_shot_demonstrations_come_from_the_training_split_of_karpathys_file():
+    entries = []
+    for number, split in enumerate(["train", "val", "test"]):
+        write(f"{number}.png", png(number))
+        entries.append({"filename": f"{number}.png", "imgid": number, "split": split, "sentences": [{"raw": split}]})
+    write("k.json", json.dumps({"images": entries}))
+    (task,) = open_tasks(Config(eval_captions="k.json", eval_captions_train="k.json", text_shots=1))
+    assert [[Path(item.image).name for item in items] for items in (task.items, task.pool)] == [["1.png"], ["0.png"]]

@@ -27,8 +27,11 @@ CAPTION_FILES = [  # tables that a folder of images may hold; the first that is 
     for packing in ("", ".gz", ".zip")
     for stem, suffix in itertools.product(["metadata", "captions"], ["csv", "tsv", "jsonl", "json", "parquet"])
 ]
-TOKEN_LINE = re.compile(  # Flickr8k's: `name.jpg#0`, a tab and a caption. A spreadsheet may have quoted them
-    r'^ *"?(?P<name>[^\t\n"]+\.[\w.]+)#\d+"? *\t(?P<caption>[^\t\n]*)\s*$', re.MULTILINE
+TOKEN_LINE = re.compile(  # Flickr8k's: `name.jpg#0`, a tab and a caption. A spreadsheet may have saved it as a CSV
+    r"""^[ ]* "? (?P<name> [^\t\n"]+ \. [\w.]+ ) \#\d+ "? [ ]*
+    (?P<separator> [\t,;] )
+    (?P<caption> [ ]* " (?: [^"\n] | "" )* " | (?: (?!(?P=separator)) [^\t\n] )* ) \s*$""",
+    re.MULTILINE | re.VERBOSE,
 )
 
 
