@@ -82,7 +82,10 @@ def started(
             yield device, stop
         except _StoppedWhileScoring:
             on_rank_0(lambda: files.remove(stop.file))  # that request has been honoured
-            _unfinished("stopped during the final scoring; the same command finishes it")
+            if on_rank_0(lambda: files.exists(files.join(cfg.out_dir, "DONE"))):
+                say("stopped while scoring again a run that was already done")
+            else:
+                _unfinished("stopped during the final scoring; the same command finishes it")
         else:
             _conclude_command(cfg, stop)
 

@@ -3,6 +3,7 @@
 import functools
 import multiprocessing
 import os
+import shutil
 import signal
 
 import pytest
@@ -117,3 +118,11 @@ def test_a_stop_during_the_final_scoring_is_clean_and_the_same_command_finishes(
     assert not (tmp_path / "DONE").exists()
     demo(recipe, tmp_path, ranks=2).succeeds()
     assert (tmp_path / "DONE").exists() and evaluation(tmp_path) == evaluation(unbroken(recipe, "", 2))
+
+
+def test_a_run_that_is_done_stays_done_when_it_is_stopped_in_another_scoring(unbroken, tmp_path):
+    run = shutil.copytree(unbroken(LORA), tmp_path / "run")
+    variables = {"NANORECIPES_UNFINISHED_FILE": tmp_path / "unfinished"}  # makes the launcher requeue
+    patch = functools.partial(stop_in_final_scoring, run, "SIGUSR1")
+    assert "already done" in demo(LORA, run, patch=patch, environment=lambda _: variables).succeeds().output
+    assert (run / "DONE").exists() and not (tmp_path / "unfinished").exists()
