@@ -92,7 +92,7 @@ def open_lines(folder):
 
 
 def open_rows(folder):
-    Table(Source(str(folder / "rows.jsonl")), Encoder("unused")).row(0)
+    Table(Source(str(folder / "rows.jsonl")), Encoder("unused", offline=True)).row(0)
 
 
 def train(folder, steps):
