@@ -167,8 +167,9 @@ def test_a_job_survives_a_warning_and_a_pre_emption_and_other_jobs_end_as_they_s
     again.reaches("COMPLETED")
     assert again.field("Restarts") == ["0"]
 
-    cluster.environment.update(SWEEP_DIR=str(tmp_path / "sweep"), VALUES="0.1 0.2")
-    sweep = Submitted(cluster, tmp_path / "c", f"{flags} --steps 2", "sweep.sbatch", "--array 0-1")
+    cluster.environment.update(VALUES="0.1 0.2")
+    sweep_flags = f"{flags} --steps 2 --out_dir {tmp_path / 'sweep'}"
+    sweep = Submitted(cluster, tmp_path / "c", sweep_flags, "sweep.sbatch", "--array 0-1")
     sweep.reaches("COMPLETED")
     assert [rows(tmp_path / "sweep" / f"lr-{lr}")[1]["lr"] for lr in (0.1, 0.2)] == [0.1, 0.2]
 
