@@ -52,7 +52,16 @@ if TYPE_CHECKING or not __package__:  # a plain file in a clone
     from data.batching.packing import Runs
     from data.console import rank, say, world_size
     from data.errors import Rejected, UserError, blame, exit_on_user_error
-    from data.flamingo import batches, demo, evals, flags as flamingo_flags, original, samples, streams as data_streams
+    from data.flamingo import (
+        batches,
+        demo,
+        evals,
+        flags as flamingo_flags,
+        mpt,
+        original,
+        samples,
+        streams as data_streams,
+    )
     from data.flamingo.batches import Batch
     from data.flamingo.samples import IMAGE, Vocabulary
     from data.flamingo.streams import BatchBuilder, ModelInput, Stream, StreamKind
@@ -71,7 +80,16 @@ else:  # installed as nanorecipes
     from .data.batching.packing import Runs
     from .data.console import rank, say, world_size
     from .data.errors import Rejected, UserError, blame, exit_on_user_error
-    from .data.flamingo import batches, demo, evals, flags as flamingo_flags, original, samples, streams as data_streams
+    from .data.flamingo import (
+        batches,
+        demo,
+        evals,
+        flags as flamingo_flags,
+        mpt,
+        original,
+        samples,
+        streams as data_streams,
+    )
     from .data.flamingo.batches import Batch
     from .data.flamingo.samples import IMAGE, Vocabulary
     from .data.flamingo.streams import BatchBuilder, ModelInput, Stream, StreamKind
@@ -142,6 +160,7 @@ class Config:
     mmc4_max_num_images: Count = fixed(6, only="openflamingo")  # a document's further images are left out
     mmc4_drop_single: float = fixed(0.5, only="openflamingo")  # chance that a document with one image is dropped
     flip: bool = fixed(True, only="openflamingo")  # mirror half of the training images
+    fast_decode: bool = option(False, only="openflamingo")  # in training, decode large JPEGs at a reduced size
     dataset_resampled: bool = fixed(False)  # draw samples with replacement
     max_corrupt_rate: Amount = 0.25  # a larger share of corrupt samples stops the run
     workers: CountOrZero = 1  # loader processes for each rank
@@ -322,6 +341,7 @@ class Media(NamedTuple):
     viewers: Tensor  # (S,): which of the N tokens see an image
     chunks: Runs  # the viewers of each image; `pad` makes (S, ...) into (I, viewers, ...), and `unpad` undoes that
     projected: dict[nn.Module, Tensor] | None = None  # while decoding: each block's keys and values, made once
+    by_stream: Sequence[Runs] = ()  # `chunks` in groups, so that captions are not padded to a document's length
 
 
 class GatedBlock(nn.Module):
@@ -344,8 +364,10 @@ class GatedBlock(nn.Module):
             if self not in projected:
                 projected[self] = self.to_kv(media.latents)  # (I, L, 1024)
             q = self.to_q(self.norm(x.index_select(0, media.viewers)))  # (S, 512)
-            attended = attend(media.chunks.pad(q), projected[self])  # (I, viewers, 512)
-            seen = self.to_out(media.chunks.unpad(attended))  # (S, D)
+            groups = media.by_stream or [media.chunks]
+            kv_by_group = projected[self].split([len(chunks.rows) for chunks in groups])
+            attended = [chunks.unpad(attend(chunks.pad(q), kv)) for chunks, kv in zip(groups, kv_by_group)]
+            seen = self.to_out(torch.cat(attended))  # (S, D)
             x = x.index_add(0, media.viewers, (self.attn_gate.tanh() * seen).to(x.dtype))
         h = x.view_as(h)  # not as the last step: a later in-place change of a view would drop FSDP's backward hook
         return torch.addcmul(h, self.ff_gate.tanh(), self.ff(h))  # h + tanh(gate) * ff(h)
@@ -373,7 +395,7 @@ class Bridge(nn.Module):
         self.lm = lm
         self.vocabulary = vocabulary
         self.packed = lm.config.model_type in PACKABLE  # it takes a batch as one row, without padding
-        self.context = getattr(lm.config, "max_position_embeddings", None) or 2048
+        self.context = getattr(lm.config, "max_position_embeddings", None) or getattr(lm.config, "max_seq_len", 2048)
         self.pretrained = set(self.state_dict())  # the names of the towers' own tensors
         self.changed: set[str] = set()  # frozen ones that --init replaced, and that checkpoints must therefore hold
 
@@ -419,20 +441,30 @@ class Bridge(nn.Module):
         output = self.run(x, use_cache=True, attention_mask=mask, **options)
         return output.last_hidden_state, output[cache_name]
 
-    def added_logits(self, h: Tensor) -> Tensor:
+    def added_logits(self, h: Tensor, centre: Tensor | float = 0.0) -> Tensor:
         bias = self.lm.get_output_embeddings().bias
         rows = self.token_rows if self.head_rows is None else self.head_rows
-        return F.linear(h, rows, None if bias is None else bias[self.added])
+        return F.linear(h, rows - centre, None if bias is None else bias[self.added])
 
     def logits(self, h: Tensor) -> Tensor:
-        return self.lm.get_output_embeddings()(h).index_copy_(-1, self.added, self.added_logits(h)).float()
+        """For decoding. Always in float32: Pythia's logits all lie near 1000, where bf16 has steps of 8."""
+        h = h.float()
+        with torch.autocast(h.device.type, enabled=False):
+            return self.lm.get_output_embeddings()(h).index_copy_(-1, self.added, self.added_logits(h))
 
     def surprise(self, h: Tensor, targets: Tensor) -> Tensor:
         """(M, D) -> (M,): each target's cross-entropy. A frozen head allows a way that needs less memory."""
         head = self.lm.get_output_embeddings()
-        if common.trained(head) and torch.is_grad_enabled():
-            return F.cross_entropy(self.logits(h), targets, reduction="none")
-        return HeadLoss.apply(h, self.added_logits(h), head, self.added, targets, torch.is_grad_enabled())
+        is_trained = bool(common.trained(head))
+        added_logits = self.added_logits(h)
+        if added_logits.dtype != torch.float32:  # what all rows share costs digits, and does not change the softmax
+            centre = head.weight.detach().mean(0)
+            head = Head(head.weight - centre, head.bias)
+            added_logits = self.added_logits(h, centre)
+        if is_trained and torch.is_grad_enabled():
+            logits = F.linear(h, head.weight, head.bias).index_copy_(-1, self.added, added_logits)
+            return F.cross_entropy(logits.float(), targets, reduction="none")
+        return HeadLoss.apply(h, added_logits, head, self.added, targets, torch.is_grad_enabled())
 
 
 class Flamingo(Bridge):
@@ -487,7 +519,7 @@ class Flamingo(Bridge):
         """For the loss only. A layer that decoding is to use too belongs in `see`, `embed`, `run` or a block."""
         # Unpacked rows need no mask: their padding is on the right, and causality hides it.
         packing = {"sequences": batch.sequences, "position_ids": batch.positions} if batch.sequences else {}
-        with self.seeing(Media(latents, batch.viewers, batch.chunks)):
+        with self.seeing(Media(latents, batch.viewers, batch.chunks, by_stream=batch.chunks_by_stream)):
             output = self.run(self.embed(batch.ids), use_cache=False, **packing)
         return output.last_hidden_state.flatten(0, 1)  # (N, D)
 
@@ -556,8 +588,8 @@ def train(cfg: Config, device: torch.device, stop: common.StopRequest) -> None:
 
     validation: dict[str, float] = {}
     watch = Watch(cfg, model.vocabulary, progress.step)  # for data from which nothing could be learnt
-    requests = plan.requests(progress.step, progress.positions)
-    loading = loader.updates(training, requests, plan.accumulation, cfg.workers, device)
+    requests = plan.requests(progress.step, progress.positions, model.packed)
+    loading = loader.updates(training, requests, plan.passes(model.packed), cfg.workers, device)
     with common.Log(cfg, progress, plan.old_names) as log, loading as updates:
         for step in range(progress.step, plan.steps):
             micro_batches, tallies = log.wait_for(updates)  # tallies count the samples that were read, cut or skipped
@@ -1219,6 +1251,62 @@ def packed_attention(
     return torch.cat(outputs)[None], None
 
 
+class MptAttention(nn.Module):
+    """Takes the place of transformers' own, which ignores MPT-1B's norms and slopes, and keeps its scores in memory."""
+
+    def __init__(self, config: Any, number: int) -> None:
+        super().__init__()
+        self.config = config
+        self.number = number  # of its layer
+        width = config.d_model
+        has_norms = config.attn_config.qk_ln
+        self.Wqkv = nn.Linear(width, 3 * width, bias=False)
+        self.q_ln = nn.LayerNorm(width, bias=False) if has_norms else nn.Identity()  # over all heads together
+        self.k_ln = nn.LayerNorm(width, bias=False) if has_norms else nn.Identity()
+        self.out_proj = nn.Linear(width, width, bias=False)
+
+    def alibi(self, queries: int, keys: int, device: torch.device) -> Tensor:
+        """(H, queries, keys): a head's scores fall with distance, at a slope of its own. The queries come last."""
+        steps = torch.arange(1, self.config.alibi_steps + 1, device=device)
+        if len(steps) > self.config.n_heads:
+            steps = torch.cat([steps[1::2], steps[::2]])[: self.config.n_heads]
+        slopes = 2 ** (-self.config.attn_config.alibi_bias_max * steps / self.config.alibi_steps)
+        places = torch.arange(keys, device=device)
+        return slopes[:, None, None] * (places - places[-queries:, None])
+
+    def forward(self, x: Tensor, attention_mask: Tensor, **options: Any) -> tuple[Tensor, None]:
+        """`attention_mask` (B, 1, T, keys) is true where a key is hidden."""
+        settings = self.config.attn_config
+        qkv = self.Wqkv(x)
+        if settings.clip_qkv:
+            qkv = qkv.clamp(-settings.clip_qkv, settings.clip_qkv)
+        q, k, v = qkv.chunk(3, -1)
+        q, k = self.q_ln(q).to(v.dtype), self.k_ln(k).to(v.dtype)
+        q, k, v = (y.unflatten(-1, (self.config.n_heads, -1)).transpose(1, 2) for y in (q, k, v))  # (B, H, T, D / H)
+
+        cache = options.get("cache", options.get("past_key_values"))  # versions of transformers 5 differ
+        if cache is None:
+            attention_mask = attention_mask[:1]  # only decoding pads on the left, so one bias serves all rows
+        else:
+            k, v = cache.update(k, v, self.number)
+        bias = self.alibi(q.shape[2], k.shape[2], x.device).to(v.dtype)
+        bias = torch.where(attention_mask, torch.finfo(v.dtype).min, bias)
+        attended = F.scaled_dot_product_attention(q, k, v, bias, scale=settings.softmax_scale)
+        return self.out_proj(attended.transpose(1, 2).flatten(2)), None
+
+
+def mpt_class() -> Any:
+    from transformers import MptForCausalLM
+
+    class Mpt(MptForCausalLM):
+        def __init__(self, config: Any) -> None:
+            super().__init__(config)
+            for number, block in enumerate(self.transformer.blocks):
+                block.attn = MptAttention(config, number)
+
+    return Mpt
+
+
 def load_language_model(
     cfg: Config, add_tokens: Callable[[Any], Vocabulary] = Vocabulary
 ) -> tuple[PreTrainedModel, Any]:
@@ -1226,11 +1314,19 @@ def load_language_model(
     from transformers import AttentionInterface, AutoModelForCausalLM, AutoTokenizer
 
     AttentionInterface.register("packed", packed_attention)
+    options = hub_options(cfg)
+    with blame("lm_path"), weights.loading(cfg.lm_path):
+        mpt_config = mpt.config_of(cfg.lm_path, cfg.offline)
+    if mpt_config:
+        options["trust_remote_code"] = False  # its own code fails under transformers 5
     name = cfg.tokenizer_path or cfg.lm_path
     with blame("tokenizer_path" if cfg.tokenizer_path else "lm_path"), weights.loading(name):
-        vocabulary = add_tokens(AutoTokenizer.from_pretrained(name, **hub_options(cfg)))
+        vocabulary = add_tokens(AutoTokenizer.from_pretrained(name, **options))
     with blame("lm_path"), weights.loading(cfg.lm_path):
-        lm = weights.pretrained(AutoModelForCausalLM, cfg.lm_path, **hub_options(cfg))
+        if mpt_config:
+            lm = mpt.load(mpt_class(), cfg.lm_path, mpt_config, cfg.offline)
+        else:
+            lm = weights.pretrained(AutoModelForCausalLM, cfg.lm_path, **options)
         lm = text_part(lm).requires_grad_(False).eval()
         if lm.config.model_type not in PACKABLE:
             require_usable(lm, cfg.lm_path)
@@ -1320,11 +1416,17 @@ def grow_tables(
     for table in (embedding, head):
         table[known:] = table[:known].mean(0)  # a new row starts as the mean of the pretrained ones
     name_of = {p: name for name, p in lm.named_parameters()}
-    layout = original.Layout(repeated_layers(lm).name, name_of[embedding], name_of[head], vocabulary.added)
+    their_names = getattr(lm.config, "their_names", None)
+    layout = original.Layout(repeated_layers(lm).name, name_of[embedding], name_of[head], vocabulary.added, their_names)
     return embedding, head, layout
 
 
 LOGITS_AT_ONCE = 8_000_000  # on a CPU; a GPU takes sixteen times as many
+
+
+class Head(NamedTuple):
+    weight: Tensor  # (V, D)
+    bias: Tensor | None
 
 
 class HeadLoss(torch.autograd.Function):
@@ -1336,7 +1438,7 @@ class HeadLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, h: Tensor, added_logits: Tensor, head: nn.Linear, added: Tensor, targets: Tensor, need_grad: bool
+        ctx: Any, h: Tensor, added_logits: Tensor, head: Head, added: Tensor, targets: Tensor, need_grad: bool
     ) -> Tensor:
         losses = h.new_empty(len(h), dtype=torch.float32)
         d_h = torch.empty_like(h)
@@ -1417,14 +1519,18 @@ class Plan:
         """Each stream's position after update `step`, from that before."""
         return {name: positions.get(name, 0) + count for name, count in self.taken(step).items()}
 
-    def requests(self, first_step: int, positions: dict[str, int]) -> Iterator[list[range]]:
+    def passes(self, packed: bool) -> int:
+        """A rank's micro-batches in an update. Where rows are padded, each stream has its own, and its own length."""
+        return self.accumulation if packed else self.accumulation * len(self.sizes)
+
+    def requests(self, first_step: int, positions: dict[str, int], packed: bool = True) -> Iterator[list[range]]:
         """For each of this rank's micro-batches, the positions to read in each stream."""
         for step in range(first_step, self.steps):
             for part in range(self.accumulation):
                 request = []
                 for name, count in self.taken(step).items():
                     request.append(loader.my_share(positions.get(name, 0), count, part, self.accumulation))
-                yield request
+                yield from [request] if packed else data_streams.one_at_a_time(request)
             positions = self.advance(positions, step)
 
     def old_names(self, row: dict[str, Any]) -> dict[str, Any]:
@@ -1610,7 +1716,6 @@ PRESETS: dict[str, dict[str, Any]] = {
         save_every=120,
         keep_checkpoints=2,
     ),
-    # The MPT models come with their own code, written for transformers 4: see docs/flamingo.md.
     "3b": dict(PUBLISHED, lm_path="anas-awadalla/mpt-1b-redpajama-200b", cross_attn_every_n_layers=1),
     "3b_instruct": dict(PUBLISHED, lm_path="anas-awadalla/mpt-1b-redpajama-200b-dolly", cross_attn_every_n_layers=1),
     "4b": dict(PUBLISHED, lm_path="togethercomputer/RedPajama-INCITE-Base-3B-v1", cross_attn_every_n_layers=2),
@@ -1924,7 +2029,9 @@ class Grounded(Bridge):
     def counts(self, rows: Rows) -> dict[str, int | Tensor]:
         """What a loss term can be a mean over. A stream counts its rows that have a target."""
         rows_by_stream = dict(zip(rows.names, (rows.streams * rows.shares).sum(1)))
-        return {**rows_by_stream, "targets": len(rows.targets), "images": len(rows.images)}
+        is_text_apart = not self.packed and not len(rows.slots)
+        totals = {"targets": len(rows.targets), "images": len(rows.images), "image_passes": int(not is_text_apart)}
+        return {**rows_by_stream, **totals}
 
     def weight_of(self, term: str) -> float:
         if term in PARTS_OF_DET:
@@ -1942,7 +2049,7 @@ class Grounded(Bridge):
         for name, total in zip(rows.names, summed_row_means, strict=True):
             terms[name] = common.Term(total.clone(), over=name, weight=self.weight_of(name))  # not a view, for FSDP
         for name, mean in self.grounding_losses(rows, patches, h).items():
-            terms[name] = common.Term(mean, over="passes", weight=self.weight_of(name))
+            terms[name] = common.Term(mean, over="image_passes", weight=self.weight_of(name))
         return terms
 
     def forward(self, rows: Rows, named: bool = False) -> Any:

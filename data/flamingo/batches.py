@@ -33,6 +33,7 @@ class Batch(NamedTuple):
     targets: Tensor  # (M,)
     streams: Tensor  # (streams, M), one-hot: the stream that each target is from
     names: tuple[str, ...] = ()  # of those streams
+    chunks_by_stream: Sequence[Runs] = ()  # `chunks`, in a group for each stream that has images
 
 
 def for_loss(
@@ -135,6 +136,8 @@ def _lay_out(groups: Sequence[Sequence[Sample]], image_id: int, padding: Literal
     stream_of_sample = np.arange(len(groups)).repeat(group_sizes)
     stream_of_token = torch.from_numpy(stream_of_sample.repeat(lengths))
     pixels = [image for sample in samples for image in sample.images]
+    chunk_lengths = _chunk_lengths(samples, image_id)
+    images_by_stream = [sum(len(sample.images) for sample in group) for group in groups]
     return Batch(
         ids=padded(join([sample.ids for sample in samples])),
         positions=padded(join([np.arange(length) for length in lengths])),
@@ -143,8 +146,9 @@ def _lay_out(groups: Sequence[Sequence[Sample]], image_id: int, padding: Literal
         images=torch.from_numpy(np.stack(pixels)) if pixels else torch.zeros(0),
         image_counts=torch.tensor([len(sample.images) for sample in samples]),
         viewers=places[sees_image],
-        chunks=Runs.of(_chunk_lengths(samples, image_id)),
+        chunks=Runs.of(chunk_lengths),
         predictors=places[is_scored],
         targets=labels[is_scored],
         streams=stream_of_token[is_scored] == torch.arange(len(groups))[:, None],
+        chunks_by_stream=runs_by_stream(np.array(chunk_lengths, np.int64), images_by_stream),
     )

@@ -9,7 +9,7 @@ from ..console import say, world_size
 from ..errors import UserError
 from ..run import effects, fields
 from ..run.fields import AnyConfig
-from ..run.flags import OldFlag, stored_config
+from ..run.flags import SWITCH_OR_TEXT, OldFlag, stored_config
 from .samples import Vocabulary
 from .streams import StreamKind, frequency
 
@@ -21,9 +21,10 @@ OLD_FLAGS = {
     "num_steps": OldFlag("steps"),
     "save_interval": OldFlag("save_every"),
     "checkpoint_activations": OldFlag("gradient_checkpointing"),
-    "caption_shards": OldFlag("laion_shards"),
-    "batch_size_caption": OldFlag("batch_size_laion"),
-    "loss_multiplier_caption": OldFlag("loss_multiplier_laion"),
+    "caption_shards": OldFlag(kind="str"),
+    "batch_size_caption": OldFlag(kind="int"),
+    "loss_multiplier_caption": OldFlag(kind="float"),
+    "load_detection_head_weight": OldFlag(kind=SWITCH_OR_TEXT, notice="to start from some weights, see --init_partial"),
     "vis_embed_size": OldFlag(kind="int", notice="the tower decides"),
     "use_media_placement_augmentation": OldFlag(notice="the original refuses it"),
     "enhance_data": OldFlag(notice="the original refuses it"),
@@ -34,6 +35,12 @@ OLD_FLAGS = {
     "local_rank": OldFlag(kind="int", notice="the local rank is read from the launcher's variables"),
     "horovod": OldFlag(refusal="start the script with torchrun, srun or mpirun instead"),
 }
+COVLM_RELEASE = {  # the names that only CoVLM's released script has, and ours for them
+    "caption_shards": "laion_shards",
+    "batch_size_caption": "batch_size_laion",
+    "loss_multiplier_caption": "loss_multiplier_laion",
+}
+COVLM_SWITCHES = ("add_visual_token", "add_box", "use_format_v2", "expand")  # that script always works so
 
 
 def translate(given: dict[str, Any]) -> dict[str, Any]:
@@ -47,15 +54,27 @@ def translate(given: dict[str, Any]) -> dict[str, Any]:
     return given
 
 
+def _named_run(given: Mapping[str, Any]) -> dict[str, Any]:
+    """The flags of the run of ours that the command names, if any."""
+    stored = (stored_config(given.get(flag)) for flag in ("out_dir", "resume_from_checkpoint", "init"))
+    return next(filter(None, stored), {})
+
+
 def chosen_arch(given: Mapping[str, Any], default: str) -> str:
     """--arch, or else that of the run that the command names."""
-    if given.get("arch"):
-        return given["arch"]
-    for flag in ("out_dir", "resume_from_checkpoint", "init"):
-        stored = stored_config(given.get(flag))
-        if stored:
-            return stored.get("arch", default)
-    return default
+    return given.get("arch") or _named_run(given).get("arch", default)
+
+
+def _from_covlm_release(given: Mapping[str, Any], arch: str) -> dict[str, Any]:
+    """A command line of CoVLM's released script has no switches for the detector, and means a model with one."""
+    ours = {COVLM_RELEASE.get(flag, flag): value for flag, value in given.items()}
+    telling = [flag for flag in COVLM_RELEASE if flag in given]
+    switches = [flag for flag in COVLM_SWITCHES if flag not in given]
+    lacks_detector = not given.get("add_visual_token", _named_run(given).get("add_visual_token", True))
+    if arch != "grounded" or not telling or not switches or lacks_detector:
+        return ours
+    say(f"--{telling[0]} is a flag of CoVLM's released script, so as there: --{' --'.join(switches)}")
+    return {**ours, **dict.fromkeys(switches, True)}
 
 
 def for_arch(config: type, given: Mapping[str, Any], arch: str, presets: Iterable[str]) -> dict[str, Any]:
@@ -66,7 +85,7 @@ def for_arch(config: type, given: Mapping[str, Any], arch: str, presets: Iterabl
         effects.note_used(config, "run_name")
     defaults = config()
     kept = {}
-    for flag, value in given.items():
+    for flag, value in _from_covlm_release(given, arch).items():
         if fields.describe(config)[flag].applies_to(arch):
             kept[flag] = value
         elif arch == "grounded" or value == getattr(defaults, flag):  # CoVLM's script ignores many of OpenFlamingo's

@@ -33,6 +33,7 @@ class Layout(NamedTuple):
     embedding: str
     head: str  # equal to `embedding` if the two are tied
     rows: list[int]  # of the added tokens
+    their_names: Mapping[str, str] | None = None  # ours by theirs, for modules that its own code calls otherwise
 
 
 class Checkpoint(NamedTuple):
@@ -129,6 +130,9 @@ def _our_name(key: str, layout: Layout) -> str:
         (r"^lang_encoder\.", "lm."),
         (r"^vision_encoder\.(visual\.)?", "vision.network."),
     ]
+    if key.startswith("lang_encoder."):
+        for theirs, ours in (layout.their_names or {}).items():
+            key = key.replace(f".{theirs}.", f".{ours}.")
     return _renamed(key, rules)
 
 
@@ -143,6 +147,9 @@ def _their_name(name: str, layout: Layout) -> str:
         (r"^lm\.", "lang_encoder."),
         (r"^vision\.network\.", "vision_encoder."),
     ]
+    if name.startswith("lm."):
+        for theirs, ours in (layout.their_names or {}).items():
+            name = name.replace(f".{ours}.", f".{theirs}.")
     return _renamed(name, rules)
 
 

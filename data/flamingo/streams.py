@@ -134,6 +134,12 @@ def fingerprints(names: Iterable[str], streams: Iterable[Stream]) -> dict[str, s
     return {f"{name}_shards": in_use.get(name) for name in names}
 
 
+def one_at_a_time(request: Sequence[range]) -> list[list[range]]:
+    """A request for positions in all streams, as one request for each stream."""
+    numbers = range(len(request))
+    return [[request[number] if number == chosen else range(0) for number in numbers] for chosen in numbers]
+
+
 def held_out_requests(streams: Sequence[Stream], limit: int, batch_size: int) -> list[list[range]]:
     """For each held-out batch, the positions to read in each stream. A batch has samples of only one."""
     requests = []
@@ -166,6 +172,7 @@ class Reader:
     rules: DocumentRules
     flip: bool
     cfg: AnyConfig = None  # passed on to the streams' functions
+    fast_decode: bool = False  # a large JPEG is decoded no larger than it must be
     known: dict[str, tuple[Callable[..., Sample], int]] = field(init=False, default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -188,7 +195,8 @@ class Reader:
         return sample._replace(images=[self._pixels(content, rng) for content in sample.images])
 
     def _pixels(self, content: bytes, rng: np.random.RandomState | None) -> np.ndarray:
-        pixels = images.centre_square(images.decode(content), self.image_size)  # (3, size, size)
+        image = images.decode(content, least_side=self.image_size if self.fast_decode else 0)
+        pixels = images.centre_square(image, self.image_size)  # (3, size, size)
         is_flipped = self.flip and rng and rng.rand() < 0.5
         return pixels[..., ::-1] if is_flipped else pixels
 
@@ -250,6 +258,7 @@ def builder(
     """It reads only the flags that these streams use, so that any other is reported if it is given."""
     kinds = [table[stream.name] for stream in streams]
     may_read_documents = any(kind.read not in (read_caption, read_text) for kind in kinds)
+    trains_on_images = training and any(kind.has_images for kind in kinds)
     reader = Reader(
         model.vocabulary,
         model.image_size,
@@ -257,8 +266,9 @@ def builder(
         caption_tokens=model.context,  # each stream gets its own limit below
         text_tokens=model.context,
         rules=_document_rules(cfg) if may_read_documents else DocumentRules(),
-        flip=training and any(kind.has_images for kind in kinds) and cfg.flip,
+        flip=trains_on_images and cfg.flip,
         cfg=cfg,
+        fast_decode=trains_on_images and cfg.fast_decode,
     )
     for stream in streams:
         flag = f"{stream.name}_max_tokens"

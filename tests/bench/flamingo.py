@@ -4,6 +4,8 @@
 
 pythia-70m with a random ViT-B/32, in float32, on 4 captions and 2 documents of 256 tokens. Without the hub, a random
 model of pythia-70m's size stands in; without open_clip, transformers' ViT does, on both sides.
+
+The case `mpt` has no peer. It times an MPT, whose rows are padded, on captions and documents together and apart.
 """
 
 import functools
@@ -11,8 +13,10 @@ import importlib.util
 import os
 import sys
 import tempfile
+import time
 import types
 from pathlib import Path
+from statistics import median
 
 import compare  # first: it puts the repository on the path
 import numpy as np
@@ -21,9 +25,10 @@ import torch
 
 import common
 import train_flamingo as flamingo
+from data import shapes
 from data.batching import loader
 from data.errors import UserError
-from data.flamingo import batches, original, samples
+from data.flamingo import batches, demo, original, samples
 from data.formats import weights
 
 SLOTS, DOCUMENT = 6, 256
@@ -188,19 +193,63 @@ def peer(folder, case, tokens, args):
     return update
 
 
+def streams_with_mpt(folder, args):
+    """Whole updates, laid out by the script's own Plan: 16 captions of 32 tokens and 8 documents of 256."""
+    import transformers as hf
+
+    size = shapes.write_tokenizer(Path(folder, "mpt"))
+    config = hf.MptConfig(d_model=256, n_heads=4, n_layers=4, vocab_size=size)
+    hf.MptForCausalLM(config).save_pretrained(f"{folder}/mpt")
+    demo.write_tower(Path(folder, "tiny"))
+    towers = [f"--lm_path={folder}/mpt", f"--vision_encoder_path={folder}/tiny"]
+    cfg = configure(folder, *towers, "--batch_size_laion=16", "--batch_size_mmc4=8", "--perceiver_depth=1", "--steps=1")
+    with common.processes(args.device) as device:
+        model, _ = flamingo.build_model(cfg, common.Start())
+    model.to(device)
+    optimizer, progress = flamingo.make_optimizer(model, cfg), common.Progress()
+    image, blank = model.vocabulary.image, np.zeros((3, shapes.SIZE, shapes.SIZE), np.uint8)
+
+    def sample(length, places):
+        ids = np.random.randint(1, model.vocabulary.pretrained_size, length)
+        ids[places] = image
+        return samples.Sample(ids, np.where(ids == image, -100, ids), [blank] * len(places))
+
+    one_of = {"laion": sample(32, [0]), "mmc4": sample(DOCUMENT, [0, 64, 160])}
+
+    def seconds(*names):
+        start = time.perf_counter()
+        micro_batches = []
+        for request in flamingo.Plan(cfg, list(names)).requests(0, {}, model.packed):
+            groups = [[one_of[name]] * len(positions) for name, positions in zip(names, request)]
+            micro_batches.append(batches.for_loss(groups, image, shapes.SIZE, model.packed, names))
+        losses = steps.backward(model, loader.to_device(micro_batches, device))
+        steps.step(optimizer, progress, losses, cfg.lr, peak=cfg.lr)  # it waits for the device
+        return time.perf_counter() - start
+
+    rounds = [[seconds("laion"), seconds("mmc4"), seconds("laion", "mmc4")] for _ in range(args.rounds + 1)][1:]
+    captions, documents, together = map(median, zip(*rounds))
+    ratio = median(both / (one + other) for one, other, both in rounds)
+    print("\nFlamingo with an MPT")
+    print(f"  captions {captions:.3f} s, documents {documents:.3f} s, together {together:.3f} s")
+    print(f"  together they take {ratio:.2f}x their times apart")
+
+
 def main():
     parser = compare.parser(__doc__)
-    parser.add_argument("--case", choices=list(CASES), nargs="+", default=list(CASES))
+    parser.add_argument("--case", choices=[*CASES, "mpt"], nargs="+", default=[*CASES, "mpt"])
     args = parser.parse_args()
     sides = {"nanorecipes": ours, "open-flamingo": peer}
     if not importlib.util.find_spec("open_flamingo"):
         print("open-flamingo is not installed (tests/run.sh installs it); timing our side alone")
         del sides["open-flamingo"]
     with tempfile.TemporaryDirectory() as folder:
-        tokens = write_models(Path(folder))
-        for case in args.case:
+        with_peer = [case for case in args.case if case in CASES]
+        tokens = write_models(Path(folder)) if with_peer else None
+        for case in with_peer:
             builders = {name: functools.partial(side, folder, case, tokens, args) for name, side in sides.items()}
             compare.compare(f"Flamingo, {case}", builders, args.device, args.rounds)
+        if "mpt" in args.case:
+            streams_with_mpt(folder, args)
 
 
 if __name__ == "__main__":

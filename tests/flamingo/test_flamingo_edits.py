@@ -93,7 +93,7 @@ def test_a_new_weight_in_a_gated_block_is_not_dropped_by_an_export(tmp_path):
         FLAMINGO,
         tmp_path,
         (gate, f"{gate}        self.norm_q = nn.LayerNorm(INNER)\n"),
-        ("media.chunks.pad(q)", "media.chunks.pad(self.norm_q(q))"),
+        ("chunks.pad(q)", "chunks.pad(self.norm_q(q))"),
     )
     demo(mine, tmp_path / "run", "--steps 1").succeeds()
     Job(mine.module, "--mode", "export", "--out_dir", tmp_path / "run").refuses("no place for", "gated.0.norm_q.weight")

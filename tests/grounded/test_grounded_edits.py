@@ -4,7 +4,7 @@ import pytest
 from harness import RECIPES, Job, assert_resumes_exactly, column, demo, edited, evaluation, rows, tensors
 
 GROUNDED = RECIPES["grounded"]
-LAST_TERM = '            terms[name] = common.Term(mean, over="passes", weight=self.weight_of(name))\n'
+LAST_TERM = '            terms[name] = common.Term(mean, over="image_passes", weight=self.weight_of(name))\n'
 PROJECTOR = "        self.projector = nn.Linear(vision_width, width)\n"
 
 
