@@ -27,7 +27,9 @@ from ..grounded.samples import Writer
 from ..run import fields as _fields
 from .common import PER_START as _PER_START_IN_EVERY_SCRIPT
 
-UNGROUNDED = "mmc4|perceiver|cross_attn|_max_tokens|lm_embed|head_rows|flip|shots|rices|class|eval_captions|_train$"
+UNGROUNDED = (
+    "mmc4|perceiver|cross_attn|_max_tokens|lm_embed|head_rows|flip|shots|rices|class|eval_captions|_train$|decode"
+)
 
 
 class Architecture(NamedTuple):
