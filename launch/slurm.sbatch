@@ -42,7 +42,9 @@ wait "$step" && status=0 || status=$?
 
 if [[ $status -eq 0 && $warned -eq 1 && -e $NANORECIPES_UNFINISHED_FILE ]]; then
     [[ ${SLURM_RESTART_COUNT:-0} -lt $MAX_RESTARTS ]] || fail "not requeued: MAX_RESTARTS is $MAX_RESTARTS"
-    echo "requeuing job $SLURM_JOB_ID"
-    scontrol requeue "$SLURM_JOB_ID"
+    job=$SLURM_JOB_ID # for one task of an array, this is the id of the whole array
+    [[ -z ${SLURM_ARRAY_JOB_ID:-} ]] || job=${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID
+    echo "requeuing job $job"
+    scontrol requeue "$job"
 fi
 exit "$status"

@@ -38,6 +38,34 @@ def test_every_launcher_takes_any_recipe_and_passes_its_flags_on(script):
     assert refused.returncode == 1 and "choose from: flamingo lora_gpt2 mae_ipu xvlm" in refused.stderr
 
 
+@pytest.mark.parametrize("script", LAUNCHERS)
+@pytest.mark.parametrize("flags", ["--dry_run --world_size 8", "--mode predict --init a --inputs b --text c"])
+def test_every_launcher_passes_the_other_modes_on(script, flags):
+    assert f" {flags}" in " ".join(dry(script, "mae", *flags.split(), CUDA_VISIBLE_DEVICES="0,1"))
+
+
+@pytest.mark.parametrize("mode", ["--mode predict", "--mode=embed", "--dry_run"])
+def test_each_run_of_a_sweep_answers_into_its_own_file(mode):
+    command = dry("sweep.sbatch", "mae", "--output", "v1.0/a b.csv", *mode.split(), SLURM_ARRAY_TASK_ID="1")
+    assert command[command.index("--output") + 1] == "v1.0/a b-lr-3e-4.csv" and command[-1] == "runs/sweep/lr-3e-4"
+
+
+@pytest.mark.parametrize(("array", "job"), [({}, "36"), ({"ARRAY_JOB_ID": "36", "ARRAY_TASK_ID": "2"}, "36_2")])
+def test_a_job_that_is_warned_requeues_itself_alone(tmp_path, array, job):
+    commands = {
+        "srun": """kill -USR1 $PPID
+            until [ -e "$NANORECIPES_STOP_FILE" ]; do sleep 0.01; done
+            touch "$NANORECIPES_UNFINISHED_FILE" """,
+        "scontrol": '[ "$1" != requeue ] || echo "scontrol $*"',
+    }
+    for name, body in commands.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
+        (tmp_path / name).chmod(0o755)
+    slurm = {f"SLURM_{name}": value for name, value in {"JOB_ID": "36", "JOB_NODELIST": "n1", **array}.items()}
+    result = launch("slurm.sbatch", "mae", PATH=f"{tmp_path}:{os.environ['PATH']}", **slurm)
+    assert result.returncode == 0 and result.stdout.splitlines()[-1] == f"scontrol requeue {job}", result.stderr
+
+
 def test_site_settings():
     assert "--nproc_per_node 3" in " ".join(dry("gpu_node.sh", "mae", CUDA_VISIBLE_DEVICES="4,5,7"))
     assert "no GPU is visible" in launch("gpu_node.sh", "mae").stderr
@@ -61,7 +89,7 @@ def test_dollar_signs_survive_torchrun():
     assert macros.substitute(command, "0")[-1] == "$, $$ or $$$"
 
 
-@pytest.mark.parametrize("given", [["--out_dir", "a b/"], ["--work_dir=a b"]])
+@pytest.mark.parametrize("given", [["--out_dir", "a b/"], ["--work_dir=a b"], ["--output", "a b"]])
 def test_a_sweep_stays_within_the_folder_that_is_given(given):
     command = dry("sweep.sbatch", "lora", *given, "--seed", "1", SLURM_ARRAY_TASK_ID="1")
     assert command[-6:] == ["--seed", "1", "--lr", "3e-4", "--out_dir", "a b/lr-3e-4"]
