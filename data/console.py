@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import NamedTuple, TypeVar
 
 T = TypeVar("T")
@@ -16,6 +18,18 @@ LAUNCHERS = [  # the variables that hold rank, world size and local rank
     ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"),  # under srun; a batch script itself is one process
 ]
 
+_is_library = ContextVar("is_library", default=False)
+
+
+@contextmanager
+def as_library() -> Iterator[None]:
+    """For calls from somebody's own program: within this, the process is alone whoever started it, and is silent."""
+    before = _is_library.set(True)
+    try:
+        yield
+    finally:
+        _is_library.reset(before)
+
 
 class _Launch(NamedTuple):
     rank: int = 0
@@ -24,9 +38,12 @@ class _Launch(NamedTuple):
 
 
 def _launch() -> _Launch:
+    if _is_library.get():
+        return _Launch()
     for rank_name, size_name, local_name in LAUNCHERS:
         if rank_name in os.environ and size_name in os.environ:
-            return _Launch(int(os.environ[rank_name]), int(os.environ[size_name]), int(os.environ.get(local_name, 0)))
+            local = os.environ.get(local_name) or os.environ.get("SLURM_LOCALID", 0)  # srun's PMI plugins set none
+            return _Launch(int(os.environ[rank_name]), int(os.environ[size_name]), int(local))
     return _Launch()
 
 
@@ -45,9 +62,13 @@ def local_rank() -> int:
     return _launch().local_rank
 
 
+def _speaks() -> bool:
+    return rank() == 0 and not _is_library.get()
+
+
 def say(message: str) -> None:
     """Print on rank 0, above the progress bar."""
-    if rank() == 0:
+    if _speaks():
         from tqdm import tqdm
 
         encoding = sys.stdout.encoding or "utf-8"  # a batch job's locale may be ASCII
@@ -57,7 +78,7 @@ def say(message: str) -> None:
 
 def has_terminal() -> bool:
     """Whether this is the process that shows progress bars."""
-    return rank() == 0 and sys.stderr.isatty()
+    return _speaks() and sys.stderr.isatty()
 
 
 def track(items: Iterable[T], label: str, total: int | None = None) -> Iterable[T]:

@@ -6,8 +6,12 @@ import itertools
 import math
 import os
 import signal
+import socket
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from fractions import Fraction
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -21,6 +25,12 @@ T = TypeVar("T")
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 MAX_SAMPLES_A_RANK = 1 << 20  # in one update, all of which are in memory together
+CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")  # a container's: "400000 100000" is four CPUs, "max 100000" no limit
+
+_cores: int | None = None  # this rank's share, once the ranks have compared their CPUs
+
+# ---------------------------------------------------------------------------------------------------------------------
+# Positions
 
 
 def accumulation(global_batch: int, micro_batch: int) -> int:
@@ -45,6 +55,56 @@ def my_share(start: int, count: int, part: int, parts: int) -> range:
 def chunks(items: Sequence[T], size: int) -> list[Sequence[T]]:
     """The items in runs of `size`; the last may be shorter."""
     return [items[first : first + size] for first in range(0, len(items), size)]
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# The job's CPUs
+
+
+def share_cores(gather: Callable[[list[Any]], list[Any]]) -> None:
+    """Settle `cores` with the other ranks, all of which call this, and keep torch's threads within it."""
+    global _cores
+    machine = socket.gethostname()
+    everyone = gather([(machine, _allowed_cpus())])
+    _cores = _share_among([cpus for host, cpus in everyone if host == machine])
+    if "OMP_NUM_THREADS" not in os.environ and torch.get_num_threads() > _cores:
+        torch.set_num_threads(_cores)
+
+
+def cores() -> int:
+    """How many CPUs this rank has for itself and its workers."""
+    return _cores or _share_among([_allowed_cpus()])
+
+
+def worker_count(wanted: int) -> int:
+    """More workers than CPUs would only take memory."""
+    return min(wanted, cores())
+
+
+def _allowed_cpus() -> set[int]:
+    if hasattr(os, "sched_getaffinity"):  # Linux
+        return os.sched_getaffinity(0)
+    return set(range(os.cpu_count() or 1))
+
+
+def _share_among(ranks_here: Sequence[set[int]]) -> int:
+    """From the allowed CPUs of each rank on this machine. A CPU that four ranks may use is a quarter for each."""
+    users = Counter(cpu for cpus in ranks_here for cpu in cpus)
+    mine = sum(Fraction(1, users[cpu]) for cpu in _allowed_cpus())
+    return max(1, int(min(float(mine), _granted_cpus() / len(ranks_here))))
+
+
+def _granted_cpus() -> float:
+    """To the job on this machine, by a scheduler or a container that need not bind it to any."""
+    granted = float(os.environ.get("SLURM_CPUS_ON_NODE") or math.inf)
+    with suppress(OSError, ValueError):
+        quota, period = CPU_QUOTA.read_text().split()
+        granted = min(granted, int(quota) / int(period))
+    return granted
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# Workers
 
 
 def ignore_stop_signals(_: int) -> None:
@@ -77,7 +137,7 @@ def prefetch(
         _Builder(build),
         batch_size=None,
         sampler=requests,
-        num_workers=min(workers, os.cpu_count() or 1),
+        num_workers=worker_count(workers),
         collate_fn=_unchanged,
         pin_memory=device.type == "cuda",
         worker_init_fn=ignore_stop_signals,

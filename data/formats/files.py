@@ -21,7 +21,9 @@ from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, NamedTuple, Optional, Tuple, TypeVar
+from urllib.parse import urlsplit
 
+from ..console import say
 from ..errors import UserError, first_line
 
 if TYPE_CHECKING:
@@ -33,11 +35,14 @@ Range = Tuple[str, Optional[int], Optional[int]]  # the arguments of `read_bytes
 CONTENTS = ".contents.json"  # in a folder of the cache: the size of each of its files
 RETRY_DELAYS = (0.5, 2.0, 8.0)  # seconds before each further try of what failed
 OUTAGE_SECONDS = 600  # the default of $NANORECIPES_OUTAGE_SECONDS: the wait for a server that has answered before
+TIMEOUT_SECONDS = 1800  # the default of $NANORECIPES_TIMEOUT_SECONDS: a rank's wait for the others
+LAST_TRY_SECONDS = 120  # that the last request of an outage may take
+PASSING_STATUSES = (408, 429, *range(500, 600))  # of HTTP; the others are not retried
 LASTING = (FileNotFoundError, IsADirectoryError, NotADirectoryError, PermissionError)  # errors that are not retried
 BLOCK = 8 << 20  # bytes of a remote file that are fetched at a time
 READERS = 32  # remote reads in flight for one batch
 
-_schemes_that_answered: set[str] = set()
+_servers_that_answered: set[str] = set()
 _is_patient = ContextVar("is_patient", default=True)
 _outage_reported_at = -math.inf
 _reads_in_flight: dict[Range, Future[bytes]] = {}
@@ -57,6 +62,10 @@ def cache_dir() -> Path:
 
 def is_local(url: str) -> bool:
     return "://" not in url or url.startswith("file://")
+
+
+def _is_http(url: str) -> bool:
+    return url.startswith(("http://", "https://"))
 
 
 def join(url: str, *names: str) -> str:
@@ -97,7 +106,8 @@ def locate(url: str) -> Location:
     try:
         fs, path = fsspec.core.url_to_fs(url)
     except (ImportError, ValueError, OSError) as error:  # an OSError means that HDFS's client library is missing
-        raise UserError(f"cannot open {url}: {first_line(error)}") from None
+        advice = "; pip install aiohttp" if _is_http(url) and isinstance(error, ImportError) else ""
+        raise UserError(f"cannot open {url}: {first_line(error)}{advice}") from None
     if _is_object_store(fs):
         _clients.add(fs)
     return Location(fs, path)
@@ -112,33 +122,85 @@ def _is_object_store(fs: AbstractFileSystem) -> bool:
 # Trying again
 
 
+def _seconds(variable: str, default: float) -> float:
+    given = os.environ.get(variable) or default
+    with suppress(ValueError):
+        if 0 <= float(given) <= 1e9:
+            return float(given)
+    raise UserError(f"{variable} must be a number of seconds, such as {default}, not {given!r}")
+
+
+def outage_seconds() -> float:
+    return _seconds("NANORECIPES_OUTAGE_SECONDS", OUTAGE_SECONDS)
+
+
+def timeout_seconds() -> float:
+    """How long a rank waits for the others before the run fails. One of them may be waiting out an outage."""
+    wanted = _seconds("NANORECIPES_TIMEOUT_SECONDS", TIMEOUT_SECONDS)
+    least = outage_seconds() + LAST_TRY_SECONDS
+    if wanted < least and os.environ.get("NANORECIPES_TIMEOUT_SECONDS"):
+        say(f"note: NANORECIPES_TIMEOUT_SECONDS is raised to {least:.0f}, so as to outlast NANORECIPES_OUTAGE_SECONDS")
+    return max(wanted, least)
+
+
 def _retrying(url: str, action: Callable[[AbstractFileSystem, str], T]) -> T:
     """action(fs, path), tried again after errors that may pass. If they do not pass, it raises an OSError."""
-    scheme = _remote_scheme(url)
-    patience = _patience(scheme)
+    server = _server(url)
+    patience = _patience(server)
     deadline = time.monotonic() + patience
     delays = list(RETRY_DELAYS)
     while True:
         fs, path = locate(url)
         try:
-            result = action(fs, path)
+            with _plain_http_errors(url):
+                result = action(fs, path)
         except Exception as error:  # storage clients share no base class
+            if _status(error) not in (None, *PASSING_STATUSES):
+                raise OSError(None, _problem(error)) from None
             if not _may_pass(error, url):
                 raise
             if not delays and time.monotonic() >= deadline:
-                raise OSError(getattr(error, "errno", None), first_line(error)) from None
+                raise OSError(getattr(error, "errno", None), _problem(error)) from None
             if len(delays) == 1 and patience:  # the quick tries have failed
                 _report_outage(url, error, patience)
             time.sleep(delays.pop(0) if delays else RETRY_DELAYS[-1])
         else:
-            _schemes_that_answered.add(scheme)
+            _servers_that_answered.add(server)
             return result
 
 
-def _remote_scheme(url: str) -> str:
-    """Such as "s3". It is empty for a local file."""
+def _server(url: str) -> str:
+    """A web server's host, or a scheme such as "s3", whose client has one endpoint. It is empty for a local file."""
+    if _is_http(url):
+        return urlsplit(url).netloc
     scheme, _, _ = url.partition("://")
     return "" if is_local(url) else scheme
+
+
+def _status(error: BaseException) -> int | None:
+    """The HTTP status behind an error of aiohttp or of the Hugging Face hub."""
+    response = getattr(error, "response", None)
+    return getattr(error, "status", None) or getattr(response, "status_code", None)
+
+
+@contextmanager
+def _plain_http_errors(url: str) -> Iterator[None]:
+    """Within this, FileNotFoundError means that a web server has no such file. fsspec raises it for any failure."""
+    try:
+        yield
+    except Exception as error:
+        if not _is_http(url):
+            raise
+        real = error.__cause__ if isinstance(error, FileNotFoundError) and error.__cause__ else error
+        if _status(real) in (404, 410):
+            raise FileNotFoundError(url) from None
+        raise real from None
+
+
+def _problem(error: Exception) -> str:
+    if hasattr(error, "status") and hasattr(error, "message"):  # aiohttp's own text is a list of fields
+        return f"the server answers {error.status} {error.message}"
+    return first_line(error)
 
 
 def _may_pass(error: Exception, url: str) -> bool:
@@ -149,10 +211,10 @@ def _may_pass(error: Exception, url: str) -> bool:
     return True
 
 
-def _patience(scheme: str) -> float:
+def _patience(server: str) -> float:
     """Seconds to wait for the end of an outage. A server that has never answered is more likely a wrong address."""
-    if scheme and scheme in _schemes_that_answered and _is_patient.get():
-        return float(os.environ.get("NANORECIPES_OUTAGE_SECONDS") or OUTAGE_SECONDS)
+    if server and server in _servers_that_answered and _is_patient.get():
+        return outage_seconds()
     return 0
 
 
@@ -161,7 +223,7 @@ def _report_outage(url: str, error: Exception, patience: float) -> None:
     global _outage_reported_at
     if time.monotonic() > _outage_reported_at + patience:
         _outage_reported_at = time.monotonic()
-        print(f"warning: {url}: {first_line(error)}; trying for {patience:.0f} s", file=sys.stderr, flush=True)
+        print(f"warning: {url}: {_problem(error)}; trying for {patience:.0f} s", file=sys.stderr, flush=True)
 
 
 @contextmanager
@@ -199,7 +261,8 @@ def info(url: str) -> dict[str, Any]:
     def ask(fs: AbstractFileSystem, path: str) -> dict[str, Any]:
         fs.invalidate_cache(path)
         try:
-            return fs.info(path)
+            with _plain_http_errors(url):
+                return fs.info(path)
         except OSError as error:
             if isinstance(error, (FileNotFoundError, NotADirectoryError)) or error.errno == errno.ENAMETOOLONG:
                 return {}
@@ -295,15 +358,31 @@ def read_bytes(url: str, start: int | None = None, end: int | None = None) -> by
 
 def _fetch(url: str, start: int | None, end: int | None) -> bytes:
     def read(fs: AbstractFileSystem, path: str) -> bytes:
-        options = {"seekable": True} if "hdfs" in fs.protocol else {}  # or HDFS fails on a range that starts at 0
         try:
-            return fs.cat_file(path, start=start, end=end, **options)
-        except OSError as error:
-            if error.errno == errno.EINVAL and not start and not fs.size(path):  # S3 has no range of an empty object
+            return fs.cat_file(path, start=start, end=end, **_read_options(fs))
+        except Exception as error:
+            is_out_of_range = getattr(error, "errno", None) == errno.EINVAL or _status(error) == 416
+            if is_out_of_range and not start and not fs.size(path):  # an empty file has no ranges
                 return b""
             raise
 
-    return _reading(url, read)
+    content = _reading(url, read)
+    if start and end is not None and len(content) > end - start:
+        raise UserError(
+            f"cannot read a part of {url}: its server ignores range requests and sends the whole file. "
+            "Download it, or use a server that has ranges (python -m http.server has none)"
+        )
+    return content if start else content[:end]
+
+
+def _read_options(fs: AbstractFileSystem) -> dict[str, Any]:
+    if "hdfs" in fs.protocol:
+        return {"seekable": True}  # or it fails on a range that starts at 0
+    if "http" in fs.protocol:
+        return {"headers": {"Accept-Encoding": "identity"}}  # or the range may be one of the compressed file
+    if fs.protocol == "hf":
+        return {"cache_type": "none"}  # or it fetches the next 5 MiB too
+    return {}
 
 
 @contextmanager
@@ -329,6 +408,8 @@ def open_binary(url: str) -> IO[bytes]:
     if facts.get("type") != "file":
         raise UserError(f"{url} is a folder; give a file")
     size = facts["size"]
+    if size is None:  # a web server need not say
+        return io.BytesIO(read_bytes(url))
     return io.BufferedReader(_RemoteFile(url, size), buffer_size=min(BLOCK, size + 1))
 
 

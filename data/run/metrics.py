@@ -12,12 +12,12 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, redirect_stdout, suppress
 from pathlib import Path
 from typing import Any, TextIO, cast
 
-from ..errors import first_line
+from ..errors import UserError, first_line
 from ..formats import files, text
 
 PACKAGES = [  # config.json states their versions
@@ -227,15 +227,26 @@ class Records:
             with self._optional("tensorboard"):
                 self.sinks["tensorboard"].flush()
         if self.scratch:
-            for path in [self.path, *self.folder.glob("tensorboard/*")]:
-                name = str(path.relative_to(self.folder))
-                files.write_bytes(files.join(self.out_dir, name), path.read_bytes())
+            self._send([self.path, *self.folder.glob("tensorboard/*")])
+            with self._optional("a copy of wandb's logs"):
+                self._send(self._offline_logs())
         if draw and self.path.stat().st_size:
             with self._optional("curves.png"), suppress(ImportError):  # matplotlib is an extra
                 from .pictures import curves
 
                 png = curves(read_rows(str(self.path)))
                 files.write_bytes(files.join(self.out_dir, "curves.png"), png)
+
+    def _send(self, paths: Iterable[Path]) -> None:
+        """From the scratch folder to the run's."""
+        for path in paths:
+            name = str(path.relative_to(self.folder))
+            files.write_bytes(files.join(self.out_dir, name), path.read_bytes())
+
+    def _offline_logs(self) -> list[Path]:
+        """What `wandb sync` needs. Offline, wandb has no other copy."""
+        patterns = ("wandb/offline-run-*/*.wandb", "wandb/offline-run-*/files/**/*")
+        return [path for pattern in patterns for path in self.folder.glob(pattern) if path.is_file()]
 
     def upload(self, folder: str) -> None:
         """Send a checkpoint to wandb as an artifact."""
@@ -253,7 +264,21 @@ class Records:
             with self._optional("tensorboard"):
                 self.sinks["tensorboard"].close()
         if self.scratch:
+            if self._offline_logs():
+                with self._optional("wandb's logs"):
+                    self._keep_offline_logs()
             self.scratch.cleanup()
+
+    def _keep_offline_logs(self) -> None:
+        try:
+            with files.impatient():  # the run may be ending because of an outage
+                self._send(self._offline_logs())
+            place = files.join(self.out_dir, "wandb")
+        except UserError:
+            place = str(files.cache_dir() / "wandb")
+            for run in self.folder.glob("wandb/offline-run-*"):
+                shutil.copytree(run, Path(place, run.name), ignore=shutil.ignore_patterns("logs"))
+        self.warn(f"wandb's offline logs are in {place}; give a local copy of them to `wandb sync`")
 
 
 @contextmanager
