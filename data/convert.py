@@ -18,26 +18,27 @@ import os
 import re
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Dict, TypeVar
 
 from .batching.order import subset
 from .boxes import Box
 from .console import say
-from .errors import Rejected, UserError, exit_on_user_error
-from .formats import captions, files, frames, idx, images, layouts, tables, text
+from .errors import Rejected, UserError, exit_on_user_error, some
+from .formats import captions, files, frames, idx, images, layouts, records, text
 from .formats.annotations import as_text, of_splits
-from .formats.captions import Embedded, FolderReader, Pair
+from .formats.captions import Embedded, Pair, Spool
 from .formats.finder import Missing
 from .formats.lines import Lines
+from .formats.reader import Reader
 from .formats.shards import MANIFEST, Members, expand_braces, holds_shards, write_shards
 
 T = TypeVar("T")
 Ref = Dict[str, Any]  # one of RefCOCO's objects
 
-IMAGE_COLUMNS = captions.IMAGE_COLUMNS
-TEXT_COLUMNS = captions.TEXT_COLUMNS
+IMAGE_COLUMNS = records.IMAGE
+TEXT_COLUMNS = records.CAPTION
 CAPTION_FILES = captions.CAPTION_FILES
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -188,23 +189,46 @@ def coco_pairs(url: str, folder: str = "", splits: Sequence[str] = ()) -> list[t
     return pairs
 
 
+def _caption_reader(image_column: str = "", text_column: str = "", image_root: str = "") -> Reader:
+    columns = {
+        "image": [image_column] if image_column else IMAGE_COLUMNS,
+        "caption": [text_column] if text_column else TEXT_COLUMNS,
+    }
+    return Reader(records.Wanted(columns), image_root, flags=["image_column", "text_column"])
+
+
+def _pairs(reader: Reader, found: Iterable[records.Record], url: str, splits: Sequence[str] = ()) -> list[Pair]:
+    """Those that lack their image or caption come too, and are counted when they are skipped."""
+    spool = Spool()
+    pairs: list[tuple[str, Pair]] = []
+    for record in found:
+        if len(record.images) > 1:
+            raise UserError(f"{record.where}: expected one image, found {len(record.images)}")
+        image = record.images[0] if record.images else Missing(f"{record.where}/(no name)")
+        image = spool.add(image, record.where) if isinstance(image, bytes) else image
+        pairs += [(record.split, (image, caption)) for caption in record.captions or [""]]
+    return of_splits(pairs, url, splits, reader.usual_split)
+
+
 def table_pairs(folder: str, table: str, image_column: str = "", text_column: str = "") -> list[Pair]:
     """From a table whose rows have an image's path in `folder`, and a caption or a list of captions."""
-    return FolderReader(image_column, text_column).pairs(folder, table)
+    reader = _caption_reader(image_column, text_column, folder)
+    return _pairs(reader, reader.file(table, counts_images=True), table)
 
 
 def sidecar_pairs(folder: str) -> list[Pair]:
     """Every image below the folder. The caption of cat.jpg is in cat.jpg.txt or cat.txt, or else it is empty."""
-    return FolderReader(finds_tables=False).pairs(folder)
+    reader = _caption_reader()
+    reader.finds_tables = False
+    return _pairs(reader, reader.read(folder), folder)
 
 
 def _folder_pairs(args: argparse.Namespace) -> list[Pair]:
-    reader = FolderReader(args.image_column, args.text_column, getattr(args, "splits", ()))
-    if files.is_dir(args.source):
-        return reader.pairs(args.source, args.captions)
-    if args.captions or not files.exists(args.source):
+    if not files.is_dir(args.source) and (args.captions or not files.exists(args.source)):
         raise UserError(f"{args.source} is not a folder")
-    return reader.pairs(os.path.dirname(args.source) or ".", args.source)
+    reader = _caption_reader(args.image_column, args.text_column, args.source if args.captions else "")
+    found = reader.file(args.captions, counts_images=True) if args.captions else reader.read(args.source)
+    return _pairs(reader, found, args.captions or args.source, getattr(args, "splits", ()))
 
 
 def caption_samples(pairs: Sequence[Pair], skipped: Counter[str]) -> Iterator[Members]:
@@ -221,6 +245,7 @@ def _caption_sample(image: str | Embedded, caption: str) -> Members:
     if isinstance(image, Embedded):
         content = image.read()
     else:
+        require_image(image)
         content = images.read_encoded(require_image(image if files.exists(image) else Missing(image)))
     with images.naming(name):
         images.decode(content)  # only to see that it can be decoded
@@ -237,7 +262,15 @@ def mmc4_samples(urls: Sequence[str], folder: str, skipped: Counter[str]) -> Ite
 
     The images are in `folder` or, as MMC4's downloader files them, in `folder/<the file's place among urls>`.
     """
+    absent = [url for url in urls if not files.exists(url)]  # MMC4 itself lacks a few of its numbers
+    if len(absent) == len(urls):
+        raise UserError(f"{urls[0]} does not exist" + ", nor does any other file of its pattern" * (len(urls) > 1))
+    if absent:
+        say(f"warning: {len(absent)} of the pattern's {len(urls)} files do not exist: {some(absent)}")
+        skipped["missing_file"] += len(absent)
     for file_number, url in enumerate(urls):
+        if url in absent:
+            continue
         for where, document in text.read_records(url):
             _check_mmc4(document, where)
             for image_info in document.get("image_info", []):
@@ -273,15 +306,13 @@ def _embed_image(image_info: Any, folder: str, file_number: int, where: str) -> 
 
 
 def text_samples(urls: Sequence[str], column: str, skipped: Counter[str]) -> Iterator[Members]:
-    names = [column or "text"]
+    reader = Reader(records.Wanted({"text": [column or "text"]}), flags=["text_column"])
     for url in urls:
-        for where, row in tables.read(url, names):
-            content = as_text(tables.pick(row, names, where), where)
-            tables.unused(row, where, names)
-            if content.strip():
-                yield {"txt": content.encode()}
+        for record in reader.read(url):
+            if record.error:
+                skip(skipped, "no_text", record.where)
             else:
-                skip(skipped, "no_text", where)
+                yield {"txt": as_text(record.values["text"], record.where).encode()}
 
 
 # ---------------------------------------------------------------------------------------------------------------------

@@ -89,7 +89,7 @@ def of_splits(rows: Sequence[tuple[str, T]], url: str, wanted: Sequence[str], us
         return [row for _, row in rows]
     taken = set()
     for split in wanted or [usual]:
-        matching = [name for name in counts if _is_of_split(name, split)]
+        matching = [name for name in counts if is_of_split(name, split)]
         if not matching:
             raise UserError(f"{url} has no split {split}, only {listed(counts)}")
         taken.update(matching)
@@ -99,7 +99,7 @@ def of_splits(rows: Sequence[tuple[str, T]], url: str, wanted: Sequence[str], us
     return [row for name, row in rows if name in taken]
 
 
-def _is_of_split(name: str, split: str) -> bool:
+def is_of_split(name: str, split: str) -> bool:
     name, split = name.strip().lower(), split.lower()
     if split == "restval":  # a part of train, not another name for it
         return name == split

@@ -14,6 +14,18 @@ from . import notes
 MAX_NOTES = 50  # on one file, whose rows may each have fields of their own
 
 
+class MissingColumn(UserError):
+    """A table lacks a column that is needed. The caller may know the flag that names it."""
+
+
+class BadRow(dict):
+    """What a lenient reader gives for a row that it cannot read."""
+
+    def __init__(self, problem: str) -> None:
+        super().__init__()
+        self.problem = problem
+
+
 def candidates(names: Iterable[str], column: Sequence[str]) -> tuple[str, ...]:
     """Those of `names` that fit, the best first. Case, spaces and punctuation in a name do not matter."""
     return _candidates(tuple(names), tuple(column))

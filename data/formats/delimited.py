@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from ..errors import UserError
 from . import notes, plain
-from .columns import candidates
+from .columns import BadRow, MissingColumn, candidates
 
 HEADER_ROWS = 20  # a header is looked for this far down
 DELIMITERS = ",;\t|"
@@ -34,7 +34,7 @@ class Header(NamedTuple):
         return len(cells) >= len(self.cells) and not "".join(cells[len(self.cells) :]).strip()
 
 
-def read(url: str, columns: Sequence[Sequence[str]]) -> Iterator[tuple[str, dict[str, Any]]]:
+def read(url: str, columns: Sequence[Sequence[str]], lenient: bool = False) -> Iterator[tuple[str, dict[str, Any]]]:
     header = find_header(url, columns)
     names = header.names()
     needed = max((names.index(candidates(names, column)[0]) + 1 for column in columns), default=0)
@@ -45,8 +45,11 @@ def read(url: str, columns: Sequence[Sequence[str]]) -> Iterator[tuple[str, dict
             continue
         where = f"{url}, line {number}"
         if len(cells) < needed or any(cells[len(names) :]):
-            problem = f"{len(cells)} fields, not {len(names)}"
-            raise UserError(f"{where}: {problem}; quote text that holds {header.delimiter!r}")
+            problem = f"{len(cells)} fields, not {len(names)}; quote text that holds {header.delimiter!r}"
+            if not lenient:
+                raise UserError(f"{where}: {problem}")
+            yield where, BadRow(problem)
+            continue
         yield where, dict(itertools.zip_longest(names, cells[: len(names)]))
 
 
@@ -66,7 +69,8 @@ def find_header(url: str, columns: Sequence[Sequence[str]]) -> Header:
             return header
     wanted = " and ".join("/".join(column) for column in columns)
     instead = f"it starts with {first_text!r}" if first_text else "it is empty"
-    raise UserError(f"{url}: not JSON, and no header row{' with the columns ' if columns else ''}{wanted}; {instead}")
+    problem = f"not JSON, and no header row{' with the columns ' if columns else ''}{wanted}"
+    raise MissingColumn(f"{url}: {problem}; {instead}")
 
 
 def _cells(line: str, delimiter: str) -> list[str]:

@@ -6,9 +6,11 @@ import os
 import posixpath
 import re
 import unicodedata
+from array import array
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
+from ..console import say
 from ..errors import UserError, some
 from . import files, images
 from .annotations import SPLITS, id_text
@@ -134,3 +136,66 @@ class ImageFinder:
         if len(splits) != 1:
             return []
         return [folder for folder, own in self._words_of.items() if splits <= own <= words | {"images"}]
+
+
+class TableImages:
+    """Finds the images that one file names, from `root` or else from the file's own folder.
+
+    A path that leads straight to a file needs no ImageFinder, which would hold all the folder's names. `watch` is told
+    of each folder in which an image was found, and of each image that was not.
+    """
+
+    def __init__(self, table: str, root: str, watch: Callable[[str], None], is_coco: bool = False) -> None:
+        self.table = table
+        own = os.path.dirname(table) or "."
+        if is_coco and files.basename(own).lower() == "annotations":
+            own = os.path.dirname(own) or "."
+        self.own = own
+        self.roots = list(dict.fromkeys([root.rstrip("/") or own, own]))  # the first image that is found chooses one
+        self.is_coco = is_coco
+        self.watch = watch
+        self.finders: dict[str, ImageFinder] = {}
+        self.folders: set[str] = set()  # in which images were found
+        self.listed = array("q")  # a hash of each such image's URL
+
+    def find(self, name: str) -> str:
+        """A URL, which is a `Missing` if there is no such file."""
+        urls = [self._in(root, name.replace("\\", "/")) for root in self.roots]
+        found = [(root, url) for root, url in zip(self.roots, urls) if not isinstance(url, Missing)]
+        if not found:
+            for url in filter(files.is_local, urls):
+                self.watch(url)
+            return urls[0]
+        root, url = found[0]
+        if len(found) > 1 and os.path.realpath(url) != os.path.realpath(found[1][1]):
+            say(f"note: {self.table}: {name} is in both {' and '.join(self.roots)}; --image_root, the first, is used")
+        self.roots = [root]
+        self.listed.append(hash(url))
+        folder = os.path.dirname(url) or "."
+        if folder not in self.folders:
+            self.folders.add(folder)
+            self.watch(folder)
+        return url
+
+    def _in(self, root: str, name: str) -> str:
+        if "://" in name and not name.startswith(root):  # an address on the web is data, and is not fetched
+            return Missing(name) if name.startswith(("http://", "https://")) else name
+        if files.is_local(root) and not self.is_coco:  # COCO's names may repeat in the folders of its splits
+            path = posixpath.normpath(name)
+            url = path if path.startswith("/") else files.join(root, path)
+            if os.path.isfile(url):
+                return url
+        if root not in self.finders:
+            if not files.is_dir(root):
+                return Missing(files.join(root, name))
+            self.finders[root] = ImageFinder([root], may_lack=True)
+            self.finders[root]._is_guessed = self.is_coco and root == self.own
+        return self.finders[root].find(name, self.table)
+
+    def name_unlisted(self) -> None:
+        """Say how many images have no row, in the folders where others have one."""
+        listed = set(self.listed)
+        urls = (files.join(folder, name) for folder in sorted(self.folders) for name in files.names_in(folder))
+        others = [files.basename(url) for url in urls if images.is_image_name(url) and hash(url) not in listed]
+        if others:
+            say(f"{self.table} has no row for {len(others)} images in {self.roots[0]}: {some(others, 3)}")

@@ -33,6 +33,11 @@ def is_image_name(name: str) -> bool:
     return files.extension(name) in EXTENSIONS
 
 
+def is_unread_format(name: str) -> bool:
+    """Whether it is named like a picture that is not decoded, as phones and cameras write them."""
+    return files.extension(name) in ("heic", "heif", "avif", "jxl", "jp2", "jfif", "ppm", "pgm", "dng", "dcm")
+
+
 def among(members: dict[str, bytes]) -> bytes:
     """The image among the members of a shard's sample."""
     for extension in EXTENSIONS:
@@ -45,6 +50,12 @@ def decode(content: bytes, least_side: int = 0) -> Image.Image:
     """With `least_side`, a large JPEG is decoded at 1/2, 1/4 or 1/8 of its size, but with no side shorter than that."""
     with _rejecting_damage():
         return _to_rgb(_load_upright(content, least_side))
+
+
+def to_rgb(image: Image.Image) -> Image.Image:
+    """An image that the caller has opened, by the same policy."""
+    with _rejecting_damage():
+        return _to_rgb(ImageOps.exif_transpose(image))
 
 
 @contextmanager

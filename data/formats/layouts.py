@@ -6,13 +6,13 @@ import math
 import os
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from .. import boxes
 from ..console import say
 from ..errors import UserError, some
-from . import files, frames, images, pickles, text
+from . import files, frames, images, pickles, tables, text
 from .annotations import ID, as_text, by_id, id_text, name_unused, of_splits, one_line, table
 from .finder import ImageFinder, Missing
 
@@ -34,7 +34,7 @@ def read_coco_captions(
     """One item for each image that has captions. Of Karpathy's layout it takes `splits`, or else the usual one."""
     document = text.read_json(url)
     finder = finder or ImageFinder.beside(url)
-    if _is_karpathys(document):
+    if is_karpathys(document):
         found = _karpathy_captions(document, url)
     else:
         found = _coco_captions(document, url)
@@ -81,13 +81,17 @@ def captions_by_image(document: Any, url: str) -> dict[str, list[str]]:
     return captions_of
 
 
-def _is_karpathys(document: Any) -> bool:
+def is_karpathys(document: Any) -> bool:
     return isinstance(document, dict) and "images" in document and "annotations" not in document
 
 
+def _has_sentences(document: Any) -> bool:
+    return any(isinstance(row, dict) and "sentences" in row for row in document["images"])
+
+
 def _karpathy_captions(document: Any, url: str) -> list[tuple[str, Item]]:
-    rows = table(document, url, "images", {})
-    if not any(isinstance(row, dict) and "sentences" in row for row in rows):
+    table(document, url, "images", {})
+    if not _has_sentences(document):
         raise UserError(f'{url}: expected COCO\'s "annotations", or Karpathy\'s "sentences" in each of its "images"')
     found = []
     for number, row in enumerate(table(document, url, "images", {"filename": str, "sentences": list})):
@@ -107,8 +111,15 @@ class CocoObject(NamedTuple):
 
 def read_coco_objects(url: str, finder: ImageFinder | None = None) -> dict[str, list[CocoObject]]:
     """The objects in each image that has any, by its URL. Crowds and boxes under two pixels are left out."""
-    document = text.read_json(url)
+    found = _objects_by_name(text.read_json(url), url)
     finder = finder or ImageFinder.beside(url)
+    objects: dict[str, list[CocoObject]] = {}
+    for name, things in found.items():
+        objects.setdefault(finder.find(name, url), []).extend(things)
+    return objects
+
+
+def _objects_by_name(document: Any, url: str) -> dict[str, list[CocoObject]]:
     category_of = by_id(table(document, url, "categories", {"id": ID, "name": str}), url, "categories")
     image_of = by_id(table(document, url, "images", {"id": ID, "file_name": str}), url, "images")
     objects: dict[str, list[CocoObject]] = {}
@@ -128,10 +139,42 @@ def read_coco_objects(url: str, finder: ImageFinder | None = None) -> dict[str, 
             left_out["boxes under two pixels"] += 1
         else:
             thing = CocoObject(as_text(category["name"], where).strip(), box, size)
-            objects.setdefault(finder.find(image["file_name"], url), []).append(thing)
+            objects.setdefault(image["file_name"], []).append(thing)
     if left_out:
         say(f"{url}: left out {' and '.join(f'{count} {what}' for what, count in left_out.items())}")
     return objects
+
+
+def may_be_coco(url: str) -> bool:
+    """Whether a file starts like one of COCO's or Karpathy's."""
+    if ".jsonl" in url or tables.is_parquet(url):
+        return False
+    start = text.start_of(url)
+    return start.startswith("{") and bool(re.search(r'"(images|annotations|licenses|categories)"\s*:\s*\[\s*\{', start))
+
+
+def coco_document(url: str) -> dict[str, Any]:
+    """The content of one of COCO's or Karpathy's files. It is empty for any other file."""
+    document = text.read_json(url) if may_be_coco(url) else {}
+    return document if isinstance(document.get("images"), list) else {}
+
+
+def rows_of(document: Any, url: str, roles: Container[str]) -> Iterator[tables.Row]:
+    """A `coco_document` as a table. Each image has a row, with its "caption" or "boxes" if that role is wanted."""
+    annotations = document.get("annotations") or [{}]
+    has_boxes = isinstance(annotations[0], dict) and "bbox" in annotations[0]
+    if has_boxes or not (annotations[0] or _has_sentences(document)):
+        objects = _objects_by_name(document, url) if has_boxes and "boxes" in roles else {}
+        listed = table(document, url, "images", {"id": ID, "file_name": str})
+        found = [(str(row.get("split", "")), Item(row["id"], row["file_name"], [])) for row in listed]
+    else:
+        objects = {}
+        found = _karpathy_captions(document, url) if is_karpathys(document) else _coco_captions(document, url)
+    for split, item in found:
+        things = [{"label": name, "box": box, "size": size} for name, box, size in objects.get(item.image, [])]
+        filled = {"caption": item.answers, "boxes": things, "split": split}
+        row = {"image": item.image, "image_id": item.id, **{name: value for name, value in filled.items() if value}}
+        yield f"{url}, image {item.id}", row
 
 
 def plain_box(row: dict[str, Any], size: Sequence[float] | None, where: str) -> list[float]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from ..errors import some
@@ -12,6 +14,8 @@ from .patterns import SUFFIXES
 TRAINING = ("train", "training")
 VALIDATION = ("val", "validation", "valid", "dev")
 TEST = ("test", "testing")
+IN_NAME = re.compile(r"(?<![a-z])(train|val|dev|test)(?:ing|id|idation)?(?![a-z])")
+WITH_YEAR = re.compile(r"(train|val|test)\d{4}")  # COCO's folders
 MANY_CLASSES = 5  # folders beside which a lone train/ of loose files is one more class, the vehicle
 
 
@@ -52,6 +56,20 @@ def in_folder(folder: str) -> Splits:
         return Splits(folder)
     passed_over = tuple(name for name in named + others if name not in (training, validation))
     return Splits(training and files.join(folder, training), validation and files.join(folder, validation), passed_over)
+
+
+def in_name(name: str) -> str:
+    """The split that a file is named after, as in captions_val2017.json; or the empty string."""
+    found = set(IN_NAME.findall(name.lower()))
+    return found.pop() if len(found) == 1 else ""
+
+
+def of_folders(folder: str, names: Iterable[str], may_be_classes: bool) -> dict[str, str]:
+    """Those of a folder's sub-folders that are splits, each with the split's name."""
+    found = {name: name for name in names if name.lower() in (*TRAINING, *VALIDATION, *TEST)}
+    if found and (may_be_classes or pick(list(found), TRAINING)) and in_folder(folder).training == folder:
+        found = {}
+    return {**found, **{name: in_name(name) for name in names if WITH_YEAR.fullmatch(name.lower())}}
 
 
 def _folders(folder: str, names: list[str]) -> list[str]:

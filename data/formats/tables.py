@@ -14,22 +14,26 @@ import io
 import json
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, Dict, Tuple
 
 from ..errors import UserError, first_line, some
 from . import delimited, files, plain
-from .columns import find, is_empty, pick, unused
+from .columns import BadRow, find, is_empty, pick, unused
+from .splits import IN_NAME
 
 __all__ = ["find", "has_records", "is_empty", "is_parquet", "parts", "pick", "read", "records", "unused"]
 
 Row = Tuple[str, Dict[str, Any]]
-SPLIT_IN_NAME = re.compile(r"(?<![a-z])(train|val|dev|test)(?:ing|id|idation)?(?![a-z])")
 NOT_SPACE = re.compile(r"\S")
 
 
-def read(url: str, *columns: Sequence[str]) -> Iterator[Row]:
-    """Streams the rows. `columns` serve to find a CSV's header. Null, NaN and cells that a short row lacks are None."""
-    return records(url) if has_records(url) else delimited.read(url, columns)
+def read(url: str, *columns: Sequence[str], lenient: bool = False) -> Iterator[Row]:
+    """Streams the rows. `columns` serve to find a CSV's header. Null, NaN and cells that a short row lacks are None.
+
+    With `lenient`, a fault that spoils one row alone gives a `BadRow` instead of an error.
+    """
+    return records(url, lenient) if has_records(url) else delimited.read(url, columns, lenient)
 
 
 def has_records(url: str) -> bool:
@@ -37,12 +41,16 @@ def has_records(url: str) -> bool:
     return is_parquet(url) or bool(re.match(r'\{\s*["}]|\[\s*[{\]]', plain.start_of(url)))
 
 
-def records(url: str) -> Iterator[Row]:
+def records(url: str, lenient: bool = False) -> Iterator[Row]:
     """The rows of JSON or parquet, whose values have types."""
-    for where, entry in _parquet_rows(url) if is_parquet(url) else _json_values(url):
+    for where, entry in _parquet_rows(url) if is_parquet(url) else _json_values(url, lenient):
         if not isinstance(entry, dict):
-            raise UserError(f"{where}: expected a JSON object, found {json.dumps(entry)[:40]}")
-        yield where, {name: None if value != value else value for name, value in entry.items()}  # only NaN differs
+            entry = BadRow(f"expected a JSON object, found {json.dumps(entry)[:40]}")
+        if not isinstance(entry, BadRow):
+            entry = {name: None if value != value else value for name, value in entry.items()}  # only NaN differs
+        elif not lenient:
+            raise UserError(f"{where}: {entry.problem}")
+        yield where, entry
 
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -82,10 +90,16 @@ def is_json_lines(url: str) -> bool:
     return True
 
 
-def _json_values(url: str) -> Iterator[tuple[str, Any]]:
+def _json_values(url: str, lenient: bool) -> Iterator[tuple[str, Any]]:
     if is_json_lines(url):
         for number, line in plain.read_lines(url):
-            for value in _values_in(line.strip(), url, number):
+            try:
+                found = list(_values_in(line.strip(), url, number))
+            except UserError as error:
+                if not lenient:
+                    raise
+                found = [BadRow(str(error)[len(url) :].partition(": ")[2])]
+            for value in found:
                 yield f"{url}, line {number}", value
         return
     values = _values_in(plain.read_text(url), url, 1)
@@ -120,7 +134,7 @@ def parts(url: str) -> list[str]:
     names = [name for name in files.names_in(url) if files.extension(name) == "parquet"]
     if not names:
         raise UserError(f"{url} is a folder without parquet files; give a file")
-    splits = {split for name in names for split in SPLIT_IN_NAME.findall(name.lower())}
+    splits = {split for name in names for split in IN_NAME.findall(name.lower())}
     if len(splits) > 1:
         example = files.join(url, "*train*.parquet")
         raise UserError(f"{url} holds several splits ({some(names)}); give one, as in '{example}'")
@@ -131,6 +145,17 @@ def is_parquet(url: str) -> bool:
     return plain.head_of(parts(url)[0]).startswith(plain.PARQUET)
 
 
+def class_names(url: str) -> dict[str, dict[int, str]]:
+    """For each column of class numbers, their names, which Hugging Face's datasets keep in a parquet file's schema."""
+    if not is_parquet(url):
+        return {}
+    with _parquet_file(url) as table:
+        stored = (table.schema_arrow.metadata or {}).get(b"huggingface", b"{}")
+        features = json.loads(stored).get("info", {}).get("features", {})
+    listed = {column: about.get("names") for column, about in features.items() if isinstance(about, dict)}
+    return {column: dict(enumerate(names)) for column, names in listed.items() if names}
+
+
 def _parquet_rows(url: str) -> Iterator[Row]:
     for part in parts(url):
         for number, row in enumerate(_rows_of_part(part), 1):
@@ -138,6 +163,16 @@ def _parquet_rows(url: str) -> Iterator[Row]:
 
 
 def _rows_of_part(url: str) -> Iterator[dict[str, Any]]:
+    with _parquet_file(url) as table:
+        names = table.schema_arrow.names
+        if len(set(names)) < len(names):
+            raise UserError(f"{url}: several columns have one name ({some(names)}); rename all but one")
+        for batch in table.iter_batches(batch_size=256, use_threads=False):  # few, since a row may hold an image
+            yield from batch.to_pylist()
+
+
+@contextmanager
+def _parquet_file(url: str) -> Iterator[Any]:
     try:
         import pyarrow.parquet
     except ImportError:
@@ -145,11 +180,6 @@ def _rows_of_part(url: str) -> Iterator[dict[str, Any]]:
 
     with plain.unpacked(url) as file:
         try:
-            table = pyarrow.parquet.ParquetFile(file if file.seekable() else io.BytesIO(file.read()))
-            names = table.schema_arrow.names
-            if len(set(names)) < len(names):
-                raise UserError(f"{url}: several columns have one name ({some(names)}); rename all but one")
-            for batch in table.iter_batches(batch_size=256, use_threads=False):  # few, since a row may hold an image
-                yield from batch.to_pylist()
+            yield pyarrow.parquet.ParquetFile(file if file.seekable() else io.BytesIO(file.read()))
         except (pyarrow.ArrowException, OSError, ValueError) as error:
             raise UserError(f"{url}: a damaged parquet file ({first_line(error)}); fetch or write it again") from None

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 MAX_POINTS = 2000  # per curve; longer runs are thinned
+FIRST_BATCH = "first_batch.png"  # in a run's samples/
+MAX_CELLS = 24  # of a first batch
 ORANGE = (255, 140, 0)
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -142,3 +144,16 @@ def sheet(cells: Sequence[tuple[Image.Image, str]], columns: int = 6, side: int 
             pen.text((x, y), line, fill="black", font=font)
             y += line_height
     return images.encode(canvas)
+
+
+def first_batch(pixels: Iterable[Any], texts: Iterable[str], boxes: Sequence[Iterable[Sequence[float]]] = ()) -> bytes:
+    """A PNG of the start of a batch as the model gets it, each image with its caption or label.
+
+    An image is PIL's, or uint8 (3, height, width). Its boxes are [x, y, width, height] in its pixels.
+    """
+    cells = []
+    for number, image, text in zip(range(MAX_CELLS), pixels, texts):
+        if not isinstance(image, Image.Image):
+            image = Image.fromarray(np.asarray(image).transpose(1, 2, 0))
+        cells.append((with_boxes(image, boxes[number]) if number < len(boxes) else image, text))
+    return sheet(cells)
