@@ -42,7 +42,7 @@ def _launch() -> _Launch:
         return _Launch()
     for rank_name, size_name, local_name in LAUNCHERS:
         if rank_name in os.environ and size_name in os.environ:
-            local = os.environ.get(local_name) or os.environ.get("SLURM_LOCALID", 0)  # srun's PMI plugins set none
+            local = os.environ.get(local_name) or os.environ.get("SLURM_LOCALID") or 0  # srun's PMI plugins set none
             return _Launch(int(os.environ[rank_name]), int(os.environ[size_name]), int(local))
     return _Launch()
 
