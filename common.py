@@ -2,7 +2,8 @@
 
 A rank is one of a run's processes. Every rank makes the same calls into this file, in the same order.
 
-Sections: processes, parallelism and precision, loss terms, the update, evaluation, checkpoints, logging.
+Sections: processes, parallelism and precision, the check of low precision, the dry run, loss terms, the update,
+evaluation, checkpoints, logging.
 This file also runs on Python 3.8 with torch 2.0.1, so anything newer is imported where it is used.
 """
 
@@ -37,8 +38,20 @@ if TYPE_CHECKING or not __package__:  # a plain file in a clone
     from data.console import has_terminal, local_rank, rank, say, track, world_size
     from data.errors import UserError, blame, some
     from data.formats import files
-    from data.run import checkpoints, effects, fields, folders, locks, metrics, mishaps
+    from data.run import (
+        checkpoints,
+        costs,
+        effects,
+        fields,
+        folders,
+        locks,
+        meters,
+        metrics,
+        mishaps,
+        precision as low_precision,
+    )
     from data.run.fields import AnyConfig
+    from data.run.pace import Pace
 else:  # installed as nanorecipes
     from .data import former
     from .data.batching import loader
@@ -46,10 +59,24 @@ else:  # installed as nanorecipes
     from .data.console import has_terminal, local_rank, rank, say, track, world_size
     from .data.errors import UserError, blame, some
     from .data.formats import files
-    from .data.run import checkpoints, effects, fields, folders, locks, metrics, mishaps
+    from .data.run import (
+        checkpoints,
+        costs,
+        effects,
+        fields,
+        folders,
+        locks,
+        meters,
+        metrics,
+        mishaps,
+        precision as low_precision,
+    )
     from .data.run.fields import AnyConfig
+    from .data.run.pace import Pace
 
 T = TypeVar("T")
+
+_device = torch.device("cpu")  # this rank's, for the meters
 
 # ---------------------------------------------------------------------------------------------------------------------
 # Processes
@@ -64,12 +91,7 @@ def started(
     `demos` has what writes each demo's folder, in case a flag points into it. `meeting` is passed to `processes`.
     """
     metrics.hash_of_script(cfg.__module__)  # now, since it may be edited while it runs
-    if cfg.offline:
-        os.environ.update(HF_HUB_OFFLINE="1", WANDB_MODE="offline")
-    for folder, write in demos.items():
-        is_named = any(str(folder) in str(value) for value in vars(cfg).values())
-        if is_named and not files.is_whole(folder):
-            write()  # before the ranks meet: afterwards, transformers saves a model only on rank 0
+    _prepare(cfg, demos)
     with ExitStack() as stack:
         stack.enter_context(effects.watching(type(cfg)))
         effects.note_used(type(cfg), "offline", "device", "dist_url", "dist_backend", "no_set_device_rank")
@@ -90,8 +112,17 @@ def started(
             _conclude_command(cfg, stop)
 
 
+def _prepare(cfg: AnyConfig, demos: Mapping[Path, Callable[[], None]]) -> None:
+    if cfg.offline:
+        os.environ.update(HF_HUB_OFFLINE="1", WANDB_MODE="offline")
+    for folder, write in demos.items():
+        is_named = any(str(folder) in str(value) for value in vars(cfg).values())
+        if is_named and not files.is_whole(folder):
+            write()  # before the ranks meet: afterwards, transformers saves a model only on rank 0
+
+
 def _conclude_command(cfg: AnyConfig, stop: StopRequest) -> None:
-    if cfg.mode != "train" and rank() == 0 and folders.recorded_config(cfg.out_dir) == {}:
+    if cfg.mode in ("eval", "sample", "export") and rank() == 0 and folders.recorded_config(cfg.out_dir) == {}:
         metrics.write_config(cfg.out_dir, fields.as_json(cfg))  # whose results these are
     if not stop.was_agreed:  # a run that was stopped has not come to all of its flags
         effects.report(cfg)
@@ -116,7 +147,14 @@ def _pick_device(name: str, index: int) -> torch.device:
     torch.cuda.set_device(index)
     torch.backends.cuda.matmul.allow_tf32 = True
     torch.backends.cudnn.allow_tf32 = True
+    _allow_cudnn_attention(False)
     return torch.device("cuda", index)
+
+
+def _allow_cudnn_attention(allowed: bool) -> None:
+    """It makes a plan for each new shape, which takes far longer than the attention."""
+    if hasattr(torch.backends.cuda, "enable_cudnn_sdp"):
+        torch.backends.cuda.enable_cudnn_sdp(allowed)
 
 
 def _find_master() -> None:
@@ -142,10 +180,12 @@ def keep_freed_memory() -> None:
 @contextmanager
 def processes(device_name: str, url: str = "env://", backend: str = "", pin: bool = True) -> Iterator[torch.device]:
     """Join the other ranks, if a launcher started any, and yield this one's device. Without `pin`, that is device 0."""
-    device = _pick_device(device_name, local_rank() if pin else 0)
+    global _device
+    device = _device = _pick_device(device_name, local_rank() if pin else 0)
     if device.type == "cpu":
         keep_freed_memory()
     if world_size() == 1:
+        loader.share_cores(gather)
         yield device
         return
     if device.type == "mps":
@@ -156,7 +196,8 @@ def processes(device_name: str, url: str = "env://", backend: str = "", pin: boo
         backend = "nccl" if device.type == "cuda" else "gloo"
     if url == "env://":
         _find_master()
-    dist.init_process_group(backend, url, timedelta(minutes=30), world_size(), rank())
+    dist.init_process_group(backend, url, timedelta(seconds=files.timeout_seconds()), world_size(), rank())
+    loader.share_cores(gather)
     yield device
     dist.barrier()  # not after an error: the other ranks may never get here
     if torch.__version__ >= "2.1":  # torch 2.0's gloo can deadlock here, over the interpreter's lock
@@ -267,7 +308,7 @@ def exclusive(out_dir: str, mode: str) -> Iterator[None]:
 # ---------------------------------------------------------------------------------------------------------------------
 # Parallelism and precision
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+DTYPES = low_precision.DTYPES
 
 
 def pick_precision(name: str, device: torch.device) -> Any:
@@ -281,41 +322,89 @@ def autocast(precision: str, device: torch.device) -> Any:
     return nullcontext() if precision == "fp32" else torch.autocast(device.type, DTYPES[precision])
 
 
-def parallelize(model: nn.Module, blocks: Sequence[nn.Module], cfg: AnyConfig, device: torch.device) -> nn.Module:
+def parallelize(
+    model: nn.Module,
+    blocks: Sequence[nn.Module],
+    cfg: AnyConfig,
+    device: torch.device,
+    trial: Trial | None = None,
+    fixed_shapes: bool = False,
+    eager: Sequence[nn.Module] = (),
+) -> nn.Module:
     """Move the model to the device and return what the loop calls. Build the optimizer afterwards.
 
-    `blocks` are its repeated layers, the unit of sharding, recomputation and compilation. Parameter names stay as
-    they are. Every rank must have built the same weights, and must run every block in every forward pass.
+    `blocks` are its repeated layers, the unit of sharding, recomputation and compilation; those in `eager` are never
+    compiled. Parameter names stay as they are. Every rank must have built the same weights, and must run every block in
+    every forward pass. With `fixed_shapes`, all batches are alike, and kernels are made for their sizes.
     """
+    has_group = dist.is_available() and dist.is_initialized()
+    if has_group and cfg.parallel != "ddp":
+        _shard(model, blocks, cfg, device)
+    place(model, blocks, cfg, device, trial)
+    if fixed_shapes and device.type == "cuda":
+        _allow_cudnn_attention(True)
     for block in blocks:
-        for p in block.parameters():
-            if not p.requires_grad and p.ndim > 1:  # autocast would cast these at every use
-                p.data = p.data.to(DTYPES[cfg.precision])
-        if cfg.compile:
-            block.forward = torch.compile(block.forward, dynamic=True)  # type: ignore[method-assign]
+        if cfg.compile and block not in eager:
+            _compile(block, fixed_shapes)
         if cfg.gradient_checkpointing:
             block.forward = functools.partial(_recompute, block.forward)  # type: ignore[method-assign]
-    if not (dist.is_available() and dist.is_initialized()):
-        return model.to(device)
-    if cfg.parallel == "ddp":
-        wrapper = DistributedDataParallel(model.to(device), gradient_as_bucket_view=True)
-        if device.type == "cpu" and world_size() > 2:
-            wrapper.register_comm_hook(None, _average_in_rank_order)
-        return wrapper
+    if not has_group or cfg.parallel != "ddp":
+        return model
+    wrapper = DistributedDataParallel(model, gradient_as_bucket_view=True)
+    if device.type == "cpu" and world_size() > 2:
+        wrapper.register_comm_hook(None, _average_in_rank_order)
+    return wrapper
 
+
+def place(
+    model: nn.Module, blocks: Sequence[nn.Module], cfg: AnyConfig, device: torch.device, trial: Trial | None = None
+) -> None:
+    """Move the model to the device, in the run's precision. In training, `parallelize` does this."""
+    if trial:
+        _choose_fp32_parts(model, trial, cfg, device)
+    low_precision.round_frozen(blocks, cfg.precision)
+    if _is_sharded(model):
+        _forget_gathered_weights(model)
+    else:
+        model.to(device)
+
+
+def _shard(model: nn.Module, blocks: Sequence[nn.Module], cfg: AnyConfig, device: torch.device) -> None:
+    """Without FSDP's mixed precision, which would also round the residual stream, the norms and the positions."""
     from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+    from torch.distributed.fsdp import fully_shard
 
     if cfg.parallel == "hybrid":  # shard within each node, replicate across nodes
         nodes = gather([local_rank()]).count(0)
         mesh = init_device_mesh(device.type, (nodes, world_size() // nodes), mesh_dim_names=("replicate", "shard"))
     else:
         mesh = init_device_mesh(device.type, (world_size(),))
-    policy = MixedPrecisionPolicy(DTYPES[cfg.precision], torch.float32)
     for block in blocks:
-        fully_shard(block, mesh=mesh, mp_policy=policy, reshard_after_forward=not cfg.zero2)
-    fully_shard(model, mesh=mesh)  # the root stays in float32, and so do the model's inputs
-    return model
+        fully_shard(block, mesh=mesh, reshard_after_forward=not cfg.zero2)
+    fully_shard(model, mesh=mesh)
+
+
+def _is_sharded(model: nn.Module) -> bool:
+    return hasattr(model, "unshard")
+
+
+def _forget_gathered_weights(model: Any) -> None:
+    """FSDP makes room for whole weights once, in the types that they have at its first pass."""
+    units: list[Any] = list(filter(_is_sharded, model.modules()))
+    for unit in units:
+        group = unit._get_fsdp_state()._fsdp_param_group
+        for weight in group.fsdp_params if group else []:
+            weight.all_gather_outputs = []
+            vars(weight).pop("_unsharded_param", None)
+            weight.orig_dtype = weight.sharded_param.dtype
+
+
+def _compile(block: nn.Module, fixed_shapes: bool) -> None:
+    import torch._dynamo
+
+    torch._dynamo.config.optimize_ddp = False  # its splitting of graphs fails on blocks with stochastic depth
+    dynamic = None if fixed_shapes else True  # with False, each block's drop rate would be compiled anew
+    block.forward = torch.compile(block.forward, dynamic=dynamic)  # type: ignore[method-assign]
 
 
 def _recompute(forward: Callable[..., T], *args: Any, **kwargs: Any) -> T:
@@ -340,12 +429,20 @@ _average_in_rank_order.__annotations__ = {}  # DDP compares annotations with cla
 
 
 def sync_gradients(parallel: Any, last: bool) -> Any:
-    """Around a micro-batch's forward and backward pass: gradients are reduced only after the last."""
-    if hasattr(parallel, "set_requires_gradient_sync"):  # FSDP
-        parallel.set_requires_gradient_sync(last)
+    """Around a micro-batch's forward and backward pass: replicas share their gradients only after the last.
+
+    FSDP reduces to its shards in every pass, since it would otherwise hold whole gradients in between.
+    """
+    if _is_sharded(parallel):
+        parallel.set_requires_all_reduce(last)
     if hasattr(parallel, "no_sync") and not last:  # DDP
         return parallel.no_sync()
     return nullcontext()
+
+
+def zero_gradients(parallel: nn.Module) -> None:
+    """Under DDP they lie in its buckets. Freed, they would be allocated a second time in the next pass."""
+    parallel.zero_grad(set_to_none=not isinstance(parallel, DistributedDataParallel))
 
 
 def trained(model: nn.Module, leave_out: Iterable[Tensor] = ()) -> dict[str, nn.Parameter]:
@@ -360,6 +457,147 @@ def summary(model: nn.Module, cfg: AnyConfig, hardware: str | torch.device) -> s
         hardware = f"{world_size()} x {hardware.type}"
     size = sum(p.numel() for p in trained(model).values())
     return f"training {size:,} parameters on {hardware} in {cfg.precision}"
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# The check of low precision
+
+COMPARED_OF_EACH_WEIGHT = 1 << 16  # numbers of its gradient
+
+
+class Trial(NamedTuple):
+    """What shows whether a model works in bf16 or fp16: the gradients of a few rows, beside those in fp32."""
+
+    rows: Callable[[], Any]  # makes a small batch, the same on every rank
+    start: Start  # a run keeps the choice that it has made
+    parts: Mapping[str, Sequence[nn.Module]] = {}  # by name, what could stay in fp32 while the rest does not
+    losses: Callable[[Any], Mapping[str, Term]] | None = None  # of that batch; default: model(batch, named=True)
+
+
+def _choose_fp32_parts(model: nn.Module, trial: Trial, cfg: AnyConfig, device: torch.device) -> None:
+    """Fill in --keep_fp32, and act on it."""
+    uses_tf32 = device.type == "cuda" and torch.backends.cuda.matmul.allow_tf32
+    if cfg.precision == "fp32" and not uses_tf32:
+        return
+    if cfg.keep_fp32 == "auto":
+        cfg.keep_fp32 = _stored_choice(trial.start, cfg) or _check_precision(model, trial, cfg, device)
+    low_precision.keep_in_fp32(low_precision.modules_named(cfg.keep_fp32, trial.parts))
+    if cfg.keep_fp32 == "all":
+        cfg.precision = "fp32"
+    if cfg.keep_fp32 != "none":
+        torch.backends.cuda.matmul.allow_tf32 = False
+
+
+def _stored_choice(start: Start, cfg: AnyConfig) -> str:
+    is_same_model = start.resume or cfg.mode != "train"
+    then = start.meta["config"] if start.meta and is_same_model else {}
+    choice = then.get("keep_fp32", "auto")
+    if choice == "auto" or (choice != "all" and then["precision"] != cfg.precision):
+        return ""
+    if choice != "none":
+        say(f"note: --keep_fp32 {choice}, as in the run of {start.path}")
+    return choice
+
+
+def _check_precision(model: nn.Module, trial: Trial, cfg: AnyConfig, device: torch.device) -> str:
+    """The least that must stay in fp32 for the loss and the gradients to follow fp32's."""
+    low = "TF32" if cfg.precision == "fp32" else cfg.precision
+    if not _is_sharded(model):
+        needed = costs.bytes_of([*model.parameters(), *trained(model).values()])
+        if any(gather([needed > 0.9 * meters.capacity(device)])):
+            say(f"warning: {low} is not checked, since the model does not fit the device in fp32")
+            return "none"
+        model.to(device)
+    batch = loader.to_device(trial.rows(), device)
+    with low_precision.tf32(False):
+        true_loss, true = _trial_gradient(model, trial, batch, "fp32", device)
+
+    def likeness(choice: str) -> low_precision.Likeness:
+        modules = low_precision.modules_named(choice, trial.parts)
+        low_precision.keep_in_fp32(modules)
+        with low_precision.tf32(choice == "none"):
+            loss, gradient = _trial_gradient(model, trial, batch, cfg.precision, device)
+        low_precision.keep_in_fp32(modules, False)
+        sums = torch.stack([gradient @ true, gradient @ gradient, true @ true, loss, true_loss])
+        return low_precision.Likeness.of(*sum_over_ranks(sums).tolist())
+
+    found = likeness("none")
+    if found.is_close() or not sum_over_ranks(true.sum() + true_loss).isfinite():  # or fp32 is no better
+        return "none"
+    some_parts = low_precision.choices(trial.parts)[1:] if cfg.precision != "fp32" else []
+    choice = next((choice for choice in some_parts if likeness(choice).is_close()), "all")
+    say(
+        f"warning: in {low} this model's gradients do not follow those in fp32 ({found}), so "
+        f"{'all of it' if choice == 'all' else f'its part {choice!r}'} runs in fp32. --keep_fp32 none turns this off"
+    )
+    return choice
+
+
+def _trial_gradient(
+    model: nn.Module, trial: Trial, batch: Any, precision: str, device: torch.device
+) -> tuple[Tensor, Tensor]:
+    """(loss, a sample of this rank's gradients). It leaves no trace in the model, nor in the random numbers."""
+    modes = {module: module.training for module in model.modules()}
+    model.eval()  # no dropout, whose masks on a GPU depend on the precision, and no change to BatchNorm's statistics
+    scales = (256.0, 1.0, 1 / 256) if precision == "fp16" else (1.0,)
+    for scale in scales:
+        with torch.random.fork_rng([device] if device.type == "cuda" else []), torch.enable_grad():
+            torch.manual_seed(0)
+            with autocast(precision, device):
+                terms = trial.losses(batch) if trial.losses else model(batch, named=True)
+            loss = weighted_sum(terms, {name: term.total.float() for name, term in terms.items()}).reshape(())
+            if loss.requires_grad:
+                (loss * scale).backward()
+        gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in trained(model).values()]
+        samples = [part.flatten()[:: 1 + part.numel() // COMPARED_OF_EACH_WEIGHT] for part in _local_parts(gradients)]
+        gradient = torch.cat([loss.new_zeros(1), *samples]).detach() / scale
+        model.zero_grad()
+        if sum_over_ranks(gradient.sum()).isfinite():
+            break
+    for module, was_training in modes.items():
+        module.training = was_training
+    return loss.detach(), gradient
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# The dry run
+
+
+def dry_run(
+    cfg: AnyConfig, demos: Mapping[Path, Callable[[], None]], rehearse: Callable[[AnyConfig], costs.Rehearsal]
+) -> None:
+    """Say what the run would cost on --world_size devices, which are GPUs unless --device names another kind."""
+    if cfg.mode != "train":
+        raise UserError(f"--dry_run tells what training would cost; leave out --mode {cfg.mode}")
+    if torch.__version__ < "2.4":
+        raise UserError("--dry_run needs torch 2.4 or later; it can run on any machine")
+    if rank() != 0:
+        return
+    costs.require_free(cfg.output)
+    _prepare(cfg, demos)
+    ranks = cfg.world_size or world_size()
+    with costs.as_first_of(ranks):
+        rehearsal = rehearse(cfg)
+    with costs.as_first_of(1):
+        costs.report(rehearsed_costs(rehearsal, cfg, ranks), cfg, ranks, rehearsal.steps, cfg.output)
+
+
+def rehearsed_costs(rehearsal: costs.Rehearsal, cfg: AnyConfig, ranks: int) -> costs.Costs:
+    is_gpu = cfg.device == "auto" or cfg.device.startswith("cuda")
+    if cfg.precision == "auto":
+        cfg.precision = "bf16" if is_gpu else "fp32"
+    low_precision.round_frozen(rehearsal.blocks, cfg.precision)
+    costs.hollow_out(rehearsal.model)
+    if cfg.gradient_checkpointing:
+        for block in rehearsal.blocks:
+            block.forward = functools.partial(_recompute, block.forward)  # type: ignore[method-assign]
+
+    def loss_of(batch: Any) -> Tensor:
+        with autocast(cfg.precision, torch.device("cpu")):
+            terms = rehearsal.losses(batch)
+        return weighted_sum(terms, {name: term.total for name, term in terms.items()})
+
+    return costs.count(rehearsal, loss_of, cfg, ranks, is_gpu)
 
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -1019,6 +1257,7 @@ class Log:
         progress.stopping = False
         hidden = not has_terminal()
         self.bar = tqdm(total=cfg.steps, initial=progress.step, disable=hidden, dynamic_ncols=True, unit="update")
+        self.pace = Pace(cfg, _device, progress.step)
         self._restart_meters()
 
     def _open(self) -> None:
@@ -1035,6 +1274,8 @@ class Log:
             say(f"all {cfg.steps} updates have been made. To train on, raise --steps; for a new run, change --out_dir")
         if has_updates_left and (getattr(cfg, "warmup_steps", None) or 0) >= cfg.steps:
             say(f"warning: the run ends within its warm-up of {cfg.warmup_steps:g} updates; lower --warmup_steps")
+        if has_updates_left and (getattr(cfg, "eval_every", None) or 0) > cfg.steps:
+            say(f"note: --eval_every {cfg.eval_every} is more than the run's {cfg.steps} updates")
         if self.progress.stopping:  # that request has been honoured
             files.remove(files.join(cfg.out_dir, "STOP"))
         effects.note_used(type(cfg), *metrics.flags_used(config))
@@ -1055,11 +1296,17 @@ class Log:
     def wait_for(self, updates: Iterator[T]) -> T:
         """The next update's batches. Its time runs from here to `end_update`."""
         self.began_at = time.perf_counter()
-        with self.timing("data_time"):
-            return next(updates)
+        self.began_step = self.progress.step
+        batches = next(updates)
+        self.waited = time.perf_counter() - self.began_at
+        self.seconds["data_time"] += self.waited
+        self.pace.begin_update(self.began_step)
+        return batches
 
     def end_update(self, tallies: Sequence[Tally], max_corrupt_rate: float = 1.0) -> None:
-        self.seconds["step_time"] += time.perf_counter() - self.began_at
+        seconds = time.perf_counter() - self.began_at
+        self.seconds["step_time"] += seconds
+        self.pace.end_update(self.began_step, seconds, self.waited, tallies)
         self.check_data(tallies, max_corrupt_rate)
 
     def check_data(self, tallies: Sequence[Tally], max_corrupt_rate: float = 1.0) -> None:
@@ -1096,12 +1343,13 @@ class Log:
         speed = (counts["samples"] - self.first_sample) / self.seconds["step_time"]
         self.bar.set_postfix_str(f"loss {row['loss']:.3f}, {speed:.1f} samples/s", refresh=False)
         self.bar.update()
+        self.pace.end_step(step)
         if not is_due(step, self.cfg.log_every, self.cfg.steps) and not validation:
             return
 
         times = {meter: seconds / (step - self.first_step) for meter, seconds in self.seconds.items()}
         val = {key if key.startswith("val_") else f"val_{key}": value for key, value in validation.items()}
-        full = {"step": step, **row, **times, "samples_per_s": speed, **counts, **val}
+        full = {"step": step, **row, **times, "samples_per_s": speed, **self._load(times["step_time"]), **counts, **val}
         self._restart_meters()
         if self.bar.disable:
             left = timedelta(seconds=round(times["step_time"] * (self.cfg.steps - step)))
@@ -1110,6 +1358,16 @@ class Log:
             say(f"step {step}  {_brief(val)}")
             on_rank_0(lambda: metrics.write_evaluation(self.cfg.out_dir, {"step": step, **validation}))
         on_rank_0(lambda: self.records.add(full, self.old_names(full)))
+
+    def _load(self, step_time: float) -> dict[str, float]:
+        """A device's mean TFLOP/s, their share of its peak if that is known, and the most bytes that any has held."""
+        by_rank = gather([(self.pace.flops(), meters.peak_memory(_device))])
+        tflops = sum(flops for flops, _ in by_rank) / len(by_rank) / step_time / 1e12
+        peak = meters.peak_tflops(_device, self.cfg.precision)
+        load = {"tflops": tflops} if tflops else {}
+        if tflops and peak:
+            load["mfu"] = tflops / peak
+        return {**load, "peak_memory": max(memory for _, memory in by_rank)}
 
     def flush(self) -> None:
         """Call before each checkpoint, so that the run's folder has every row up to it."""
@@ -1124,6 +1382,7 @@ class Log:
 
     def __exit__(self, *_: object) -> None:
         self.bar.close()
+        self.pace.close()
         if rank() == 0:
             self.records.close()
 

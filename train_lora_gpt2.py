@@ -24,11 +24,12 @@ V vocabulary.
 
 from __future__ import annotations
 
+import functools
 import math
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
@@ -47,7 +48,7 @@ if TYPE_CHECKING or not __package__:  # a plain file in a clone
     from data.formats import files, text, weights
     from data.lora import batches, demo, evals, flags as lora_flags, original
     from data.lora.batches import Batch
-    from data.run import checkpoints, fields, flags
+    from data.run import checkpoints, costs, fields, flags
     from data.run.fields import fixed, option, per_start, pretrained, shape, source
     from data.run.kinds import Amount, BatchSize, Count, CountOrZero, Length
 else:  # installed as nanorecipes
@@ -61,7 +62,7 @@ else:  # installed as nanorecipes
     from .data.formats import files, text, weights
     from .data.lora import batches, demo, evals, flags as lora_flags, original
     from .data.lora.batches import Batch
-    from .data.run import checkpoints, fields, flags
+    from .data.run import checkpoints, costs, fields, flags
     from .data.run.fields import fixed, option, per_start, pretrained, shape, source
     from .data.run.kinds import Amount, BatchSize, Count, CountOrZero, Length
 
@@ -90,6 +91,9 @@ class Config:
     best: bool = False  # * evaluate, sample and export the weights with the lowest validation loss, not the last
     seed: int = fixed(10)  # * seed of the adapter, the sample order and dropout
     offline: bool = per_start(False)  # use local model files only, and keep wandb offline
+    dry_run: bool = per_start(False)  # * say what training would cost, and stop; needs no weights, data or GPU
+    world_size: CountOrZero = per_start(0)  # for --dry_run: the number of devices; default: the launcher's
+    output: str = per_start("")  # for --dry_run: a JSON file for its figures
 
     # Model. pretrained, shape: --init brings it along, and a run cannot change it
     model_card: str = pretrained("gpt2.md")  # * gpt2.sm, gpt2.md, gpt2.lg, or any GPT-2 by hub name or folder
@@ -167,10 +171,12 @@ class Config:
     # Hardware
     device: str = per_start("auto")  # * cuda, mps or cpu
     precision: Literal["auto", "fp32", "bf16", "fp16"] = per_start("auto")  # * auto: bf16 if the GPU has it, else fp32
+    keep_fp32: str = per_start("auto")  # all or none; auto: all if a few rows show that --precision fails
     parallel: Literal["ddp", "fsdp", "hybrid"] = per_start("ddp")  # * fsdp shards the model; hybrid, within each node
     zero2: bool = per_start(False)  # with fsdp or hybrid: keep parameters gathered until the backward pass
     gradient_checkpointing: bool = False  # * recompute each block in the backward pass, to save memory
     compile: bool = per_start(False)  # torch.compile each block
+    profile: bool = per_start(False)  # trace a few updates, and print the costliest operations
 
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -282,7 +288,8 @@ class GPT2(nn.Module):
         return self.ln_f(x)  # (M, D)
 
     def logits(self, h: Tensor) -> Tensor:
-        return F.linear(h, self.wte.weight).float()  # (M, V)
+        with torch.autocast(h.device.type, enabled=False):  # GPT-2's logits are near -100, where bf16 has steps of 0.5
+            return F.linear(h.float(), self.wte.weight)  # (M, V)
 
     def counts(self, batch: Batch) -> dict[str, int]:
         """What a loss term can be a mean over."""
@@ -384,7 +391,8 @@ def train(cfg: Config, device: torch.device, stop: common.StopRequest) -> None:
     start.require_same(identity)
     training, held_out = data.builders(cfg, model.config.vocab_size)
 
-    parallel = common.parallelize(model, model.blocks(), cfg, device)  # DDP or FSDP
+    trial = common.Trial(training.first_rows, start)  # checks that the model works in --precision
+    parallel = common.parallelize(model, model.blocks(), cfg, device, trial)  # DDP or FSDP
     optimizers = [make_optimizer(model, cfg)]
     saver = common.Checkpointer(cfg, model, optimizers, identity, also=[*model.own_weights(), *model.changed])
     progress = saver.restore(start, data.judge(cfg))  # step, position, loss scale, and every optimizer's state
@@ -423,7 +431,7 @@ def train(cfg: Config, device: torch.device, stop: common.StopRequest) -> None:
                 for optimizer in optimizers:
                     common.set_lr(optimizer, lr, peak=cfg.lr)
                     optimizer.step()
-            model.zero_grad()
+            common.zero_gradients(parallel)
             progress.advance(row, {"train": plan.size}, cfg.precision)
             log.end_update(tallies)
 
@@ -625,8 +633,7 @@ def evaluate(cfg: Config, device: torch.device) -> dict[str, float]:
         start = find_start(cfg, cfg.best)
         if not table and not references:
             raise UserError("nothing to evaluate: give --valid_data, or --generate with --input_file")
-        model, _ = build_model(cfg, start)
-        model.to(device)
+        model = load_model(cfg, start, device)
         held_out = batches.builder(cfg, model.config.vocab_size, table, training=False) if table else None
         scores = {
             **start.step_score(),
@@ -662,8 +669,8 @@ def sample(cfg: Config, device: torch.device) -> str:
     """Print the text for --prompt."""
     encoder = batches.encoder_for(cfg)
     context = batches.prompt_ids(cfg, encoder)
-    model, _ = build_model(cfg, find_start(cfg, cfg.best))
-    (ids,) = generate_all(model.to(device), [context], cfg, device)
+    model = load_model(cfg, find_start(cfg, cfg.best), device)
+    (ids,) = generate_all(model, [context], cfg, device)
     record = {"prompt": encoder.decode(context), "text": encoder.decode(ids).strip()}
     say(f"{record['prompt']}\n{record['text']}")
     common.on_rank_0(lambda: text.write_json(files.join(cfg.out_dir, "samples", "sample.json"), record))
@@ -717,7 +724,8 @@ class HeadLoss(torch.autograd.Function):
         d_h = torch.empty_like(h)
         d_weight = torch.zeros_like(weight) if need_grad and weight.requires_grad else None
         if torch.is_autocast_enabled(h.device.type):
-            weight = weight.to(torch.get_autocast_dtype(h.device.type))  # once, not for every chunk
+            centred = weight - weight.mean(0)  # the softmax ignores what all rows share, which would swamp 16 bits
+            weight = centred.to(torch.get_autocast_dtype(h.device.type))  # once, not for every chunk
         vocab_size = len(weight)
         chunk_size = max(1, LOGITS_AT_ONCE * (8 if h.is_cuda else 1) // vocab_size)
         for first in range(0, len(h), chunk_size):
@@ -823,6 +831,36 @@ def build_model(cfg: Config, start: common.Start) -> tuple[GPT2, dict[str, Any]]
     return model, identity
 
 
+def load_model(cfg: Config, start: common.Start, device: torch.device) -> GPT2:
+    """For the modes that do not train: the model on the device, in the precision that training gives it."""
+    model, _ = build_model(cfg, start)
+    rows = functools.partial(batches.made_up, 4, min(cfg.seq_len, 32), model.config.vocab_size)
+    common.place(model, model.blocks(), cfg, device, common.Trial(rows, start))
+    return model
+
+
+def rehearsal(cfg: Config) -> costs.Rehearsal:
+    """For --dry_run: the model without weights, and a pass of rows that are --seq_len long and half targets."""
+    lora_flags.fill_in(cfg, 0, "")
+    with blame("model_card"):
+        config, base = original.read_shapes(cfg.model_card, cfg.offline)
+    lora_flags.check_against_model(cfg, config.n_positions, config.vocab_size)
+    with torch.device("meta"):
+        model = GPT2(cfg, config, base)
+    steps = cfg.steps  # or else the length depends on the data
+    plan = Plan(replace(cfg, steps=steps or 1), rows=1)
+    rows = len(loader.my_share(0, plan.size, plan.accumulation - 1, plan.accumulation))
+    return costs.Rehearsal(
+        model,
+        model.blocks(),
+        passes=[batches.made_up(rows, cfg.seq_len, config.vocab_size, cfg.obj)],
+        accumulation=plan.accumulation,
+        losses=lambda batch: model(batch, named=True),
+        optimizers=lambda: [make_optimizer(model, cfg)],
+        steps=steps,
+    )
+
+
 # ---------------------------------------------------------------------------------------------------------------------
 # Presets
 
@@ -909,7 +947,10 @@ def parse_config(argv: Sequence[str] | None = None) -> Config:
 def main(argv: Sequence[str] | None = None) -> None:
     with exit_on_user_error():
         cfg = parse_config(argv)
-        with common.started(cfg, {demo.DEMO: demo.write_demo}) as (device, stop):
+        demos = {demo.DEMO: demo.write_demo}
+        if cfg.dry_run:
+            return common.dry_run(cfg, demos, rehearsal)
+        with common.started(cfg, demos) as (device, stop):
             if cfg.mode == "train":
                 train(cfg, device, stop)
             elif cfg.mode == "eval":

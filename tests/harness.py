@@ -259,7 +259,7 @@ def tensors(out_dir, group="model"):
 
 def assert_identical(run, reference):
     """The same rows, timings aside, and the same weights and optimizer state, bit for bit."""
-    timings = ("step_time", "data_time", "samples_per_s")
+    timings = ("step_time", "data_time", "samples_per_s", "tflops", "mfu", "peak_memory")
     ours, theirs = ([{k: v for k, v in row.items() if k not in timings} for row in rows(r)] for r in (run, reference))
     assert ours == theirs
     for group in ("model", "optimizer"):

@@ -235,6 +235,12 @@ def for_prompts(prompts: Sequence[Sequence[int]]) -> Batch:
     return for_loss(rows, 1 + max(map(len, prompts)), "clm")
 
 
+def made_up(rows: int, length: int, vocab_size: int, objective: str = "clm") -> Batch:
+    """Rows of random tokens, the first half of each being its context."""
+    ids = np.random.RandomState(0).randint(vocab_size, size=(rows, length))
+    return for_loss([(row, max(1, length // 2)) for row in ids], length, objective)
+
+
 @dataclass
 class BatchBuilder:
     """What the loader's workers run: positions in a table's order in, a batch out."""
@@ -256,6 +262,10 @@ class BatchBuilder:
                 tally.counts["cut_rows"] += 1
                 tally.cut = tally.cut or where
         return for_loss(rows, self.seq_len, self.objective), tally
+
+    def first_rows(self) -> Batch:
+        batch, _ = self(range(4))
+        return batch
 
 
 def builder(cfg: AnyConfig, vocab_size: int, table: Table, training: bool) -> BatchBuilder:

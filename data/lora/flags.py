@@ -31,7 +31,7 @@ OLD_FLAGS = {
     "platform": OldFlag(kind='Literal["local", "philly", "k8s", "azure"]'),
     "vocab": OldFlag(kind="str", notice="the tokenizer comes with --model_card"),
     **no_effect("add_bos add_eos", "text always gets its separator and its end", "bool"),
-    **no_effect("local_rank rank world_size", "the launcher sets it", "int"),
+    **no_effect("local_rank rank", "the launcher sets it", "int"),
     **no_effect("roll_interval roll_lr roll_step eval_epoch", "the original never reads it either", "float"),
 }
 
@@ -64,6 +64,8 @@ def require_weights(cfg: AnyConfig, given: Mapping[str, Any]) -> None:
 
 def check_config(cfg: AnyConfig) -> None:
     fields.check_ranges(cfg)
+    if cfg.dry_run:  # it needs no data
+        return
     if (cfg.generate or cfg.mode == "sample") and cfg.eval_len >= cfg.seq_len:
         raise UserError(f"--eval_len {cfg.eval_len} leaves no room for the context within --seq_len {cfg.seq_len}")
     if cfg.mode == "train" and not cfg.train_data:

@@ -36,17 +36,33 @@ def hub_name(card: str) -> str:
     return CARDS.get(card, card)
 
 
-def read_pretrained(card: str, offline: bool) -> tuple[Any, dict[str, Tensor]]:
-    """(transformers' config, weights)."""
-    from transformers import AutoConfig, AutoModelForCausalLM
+def _read_config(card: str, offline: bool) -> Any:
+    from transformers import AutoConfig
 
     with weights.loading(card):
         config = AutoConfig.from_pretrained(hub_name(card), local_files_only=offline, trust_remote_code=False)
     for setting, value in STANDARD.items():
         if getattr(config, setting, None) != value:
             raise UserError(f"{card} is not a standard GPT-2: its {setting} is {getattr(config, setting, None)!r}")
+    return config
+
+
+def read_pretrained(card: str, offline: bool) -> tuple[Any, dict[str, Tensor]]:
+    """(transformers' config, weights)."""
+    from transformers import AutoModelForCausalLM
+
+    _read_config(card, offline)
     model = weights.pretrained(AutoModelForCausalLM, hub_name(card), local_files_only=offline)
     return model.config, model.transformer.state_dict()
+
+
+def read_shapes(card: str, offline: bool) -> tuple[Any, dict[str, Tensor]]:
+    """Like `read_pretrained`, from the config alone: the weights are on the meta device."""
+    from transformers import GPT2Model
+
+    config = _read_config(card, offline)
+    with torch.device("meta"):
+        return config, GPT2Model(config).state_dict()
 
 
 def read_original(url: str) -> dict[str, Tensor]:

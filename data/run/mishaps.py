@@ -39,4 +39,6 @@ def _memory_advice(cfg: AnyConfig) -> str:
     advice = f"Lower {sizes}" if sizes else "Use a smaller model or a larger machine"
     if cfg.mode == "train":
         advice += ", add --gradient_checkpointing, or shard the model over several ranks with --parallel fsdp"
+        if hasattr(cfg, "dry_run"):
+            advice += ". --dry_run tells what each choice needs"
     return advice
