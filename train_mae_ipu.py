@@ -30,7 +30,9 @@ import copy
 import functools
 import inspect
 import math
+import multiprocessing.forkserver
 import os
+import signal
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -120,10 +122,16 @@ class Config:
     generated_data: bool = source(False)  # train on random pixels, to time the model without a disk
     crop_scale: Share = fixed(0.2, least=0.01)  # least share of an image's area in a crop; finetune, probe: 0.08
     centre_crop: Share | None = option(None, least=0.01)  # share of the short side to evaluate; 0.875, or 1 above 224
+    hflip: bool = fixed(True)  # * mirror half of the training images; turn it off for text, digits or left and right
     aa: str = fixed("rand-m9-mstd0.5-inc1", only="finetune")  # timm's RandAugment policy; empty for none
+    color_jitter: Amount = fixed(0.0, only="finetune")  # if --aa is empty: range of brightness, contrast, saturation
     reprob: Share = fixed(0.25, only="finetune")  # chance that a box in an image is replaced by noise
-    mixup: Amount = fixed(0.8, only="finetune")  # alpha of mixup, which blends two images; 0 for none
+    remode: Literal["pixel", "rand", "const"] = fixed("pixel", only="finetune")  # noise, a random colour, or grey
+    recount: Count = fixed(1, only="finetune")  # boxes that are erased, which share the area of one
+    mixup: Amount = fixed(0.8, only="finetune")  # * alpha of mixup, or 0; see also --cutmix and --cutmix_minmax
     cutmix: Amount = fixed(1.0, only="finetune")  # alpha of cutmix, which pastes a box of another image; 0 for none
+    cutmix_minmax: list[Share] = fixed([], only="finetune")  # least and greatest side of that box, in place of alpha
+    mixup_mode: Literal["batch", "pair", "elem"] = fixed("batch", only="finetune")  # elem: a draw for every image
     mixup_prob: Share = fixed(1.0, only="finetune")  # chance that a pair of images gets mixup or cutmix
     mixup_switch_prob: Share = fixed(0.5, only="finetune")  # chance that a mixed pair gets cutmix rather than mixup
     smoothing: Share = fixed(0.1, only="finetune")  # label smoothing
@@ -723,9 +731,8 @@ def export(cfg: Config) -> None:
     if cfg.task == "pretrain":
         weights.require_place(set(state) - original.vit_mae_names(cfg.depth, cfg.decoder_depth), "ViTMAE's layout")
         common.on_rank_0(lambda: original.write_transformers(folder, state, vars(cfg)))
-    else:
-        url = files.join(folder, "checkpoint.pth")
-        common.on_rank_0(lambda: original.write_classifier(url, state, cfg.class_names))
+    url = files.join(folder, "checkpoint.pth")
+    common.on_rank_0(lambda: original.write_classifier(url, state, cfg.class_names))
     say(f"wrote {folder}")
 
 
@@ -1040,6 +1047,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         loss_scale=1024.0,
         pipeline=[3, 3, 3, 3],
         memory_proportion=0.12,
+        rts=True,
         async_type="rebatch",
         rebatched_worker_size=256,
     ),
@@ -1203,6 +1211,17 @@ def hint_at_reductions(options: Any) -> None:
         options._Popart.set("replicatedCollectivesSettings.mergeAllReduceCollectives", True)
 
 
+def start_shielded_forkserver() -> None:
+    """PopTorch's asynchronous loaders fetch in a child of this server, which inherits that stop signals are ignored.
+
+    Those signals reach the whole process group, and the loop needs its batches until it has saved.
+    """
+    handlers = {number: signal.signal(number, signal.SIG_IGN) for number in loader.STOP_SIGNALS}
+    multiprocessing.forkserver.ensure_running()
+    for number, handler in handlers.items():
+        signal.signal(number, handler)
+
+
 class WithMarkedLoss(nn.Module):
     """What PopTorch compiles: a micro-batch's weighted loss terms, marked as the value to differentiate."""
 
@@ -1255,7 +1274,7 @@ class Ipus:
             eps=1e-8,
             weight_decay=cfg.weight_decay,
             loss_scaling=cfg.loss_scale if cfg.precision == "fp16" else 1.0,
-            accum_type=dtype,
+            accum_type=dtype if cfg.task == "pretrain" else torch.float32,  # of the gradients, as Graphcore has it
             first_order_momentum_accum_type=torch.float32,
             second_order_momentum_accum_type=torch.float32,
             max_grad_norm=cfg.clip or None,
@@ -1286,12 +1305,14 @@ class Ipus:
         first = loader.my_share(progress.positions["train"], self.plan.size, 0, 1)
         items = batches.Items(views, first, self.plan.size, max(1, self.plan.steps - progress.step))
         self.compile(views)
+        if cfg.async_type != "normal":
+            start_shielded_forkserver()
         modes = self.poptorch.DataLoaderMode
         loading = self.poptorch.DataLoader(
             self.options,
             items,
             cfg.batch_size,
-            num_workers=min(cfg.workers, os.cpu_count() or 1),
+            num_workers=loader.worker_count(cfg.workers),
             auto_distributed_partitioning=False,  # the items are this instance's already, in their order
             mode={"normal": modes.Sync, "async": modes.Async, "rebatch": modes.AsyncRebatched}[cfg.async_type],
             async_options=None if cfg.async_type == "normal" else {"load_indefinitely": False},
@@ -1429,6 +1450,7 @@ def parse_config(argv: Sequence[str] | None = None) -> Config:
         recipe = "mae"
     cfg = flags.resolve_config(Config, presets, given, f"{recipe}-{task}", inputs=["compile_only"], beneath=defaults)
     mae_flags.forget_other_data(cfg, given)
+    mae_flags.follow_graphcores_fine_tuning(cfg, given)
     check_config(cfg)
     mae_flags.replace_ineffective(cfg)
     return cfg

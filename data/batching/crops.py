@@ -10,7 +10,7 @@ from functools import lru_cache
 import numpy as np
 import torch
 import torch.nn.functional as F
-from PIL import Image
+from PIL import Image, ImageEnhance
 
 from ..errors import UserError
 from ..formats import images
@@ -66,11 +66,12 @@ def mirror(pixels: np.ndarray) -> np.ndarray:
 
 
 def centre_crop(image: Image.Image, size: int, share: float) -> np.ndarray:
-    """The short side is resized to size / share, and the middle is cut out."""
+    """The short side is resized to size / share, and the middle is cut out: to the pixel as torchvision does."""
     whole = int(size / share)
     square = images.centre_square(image, whole).transpose(1, 2, 0)  # (whole, whole, 3)
-    margin = round((whole - size) / 2)
-    return square[margin : margin + size, margin : margin + size]
+    resized_sides = [int(whole * side / min(image.size)) for side in image.size]
+    left, top = [round((side - size) / 2) - round((side - whole) / 2) for side in resized_sides]
+    return square[top : top + size, left : left + size]
 
 
 def seed_timm(rng: np.random.RandomState) -> None:
@@ -105,19 +106,35 @@ def rand_augment(pixels: np.ndarray, policy: str, rng: np.random.RandomState) ->
     return np.asarray(transform(Image.fromarray(pixels)))
 
 
-def erase(pixels: np.ndarray, rng: np.random.RandomState) -> np.ndarray:
-    """Random erasing (Zhong et al. 2020): a box gets noise that is standard normal once normalised, as bytes allow."""
+def jitter_colours(pixels: np.ndarray, strength: float, rng: np.random.RandomState) -> np.ndarray:
+    """torchvision's ColorJitter: brightness, contrast and saturation in a random order, each by 1 +- `strength`."""
+    image = Image.fromarray(pixels)
+    changes = [ImageEnhance.Brightness, ImageEnhance.Contrast, ImageEnhance.Color]
+    for number in rng.permutation(len(changes)):
+        image = changes[number](image).enhance(rng.uniform(max(0, 1 - strength), 1 + strength))
+    return np.asarray(image)
+
+
+def erase(pixels: np.ndarray, rng: np.random.RandomState, mode: str = "pixel", boxes: int = 1) -> np.ndarray:
+    """Random erasing (Zhong et al. 2020), with timm's modes. The boxes share the area that one would have."""
     pixels = pixels.copy()
+    for _ in range(boxes):
+        _erase_box(pixels, rng, mode, 1 / boxes)
+    return pixels
+
+
+def _erase_box(pixels: np.ndarray, rng: np.random.RandomState, mode: str, share: float) -> None:
+    """Once normalised, the box is standard normal ("pixel"), one such colour ("rand") or zero, as bytes allow."""
     size = len(pixels)
     for _ in range(ATTEMPTS):
-        area = size * size * rng.uniform(0.02, 1 / 3)
+        area = size * size * rng.uniform(0.02, 1 / 3) * share
         aspect = math.exp(rng.uniform(-1, 1) * math.log(0.3))  # from 0.3 to 1 / 0.3
         h = round(math.sqrt(area * aspect))
         w = round(math.sqrt(area / aspect))
         if h < size and w < size:
             top = rng.randint(size - h + 1)
             left = rng.randint(size - w + 1)
-            noise = 255 * rng.normal(MEAN, STD, (h, w, 3))
-            pixels[top : top + h, left : left + w] = noise.round().clip(0, 255)
-            break
-    return pixels
+            shape = (h, w, 3) if mode == "pixel" else (3,)
+            filling = np.array(MEAN) if mode == "const" else rng.normal(MEAN, STD, shape)
+            pixels[top : top + h, left : left + w] = (255 * filling).round().clip(0, 255)
+            return

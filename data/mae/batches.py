@@ -99,6 +99,10 @@ class Views:
     mixup: dict[str, Any] | None = None  # arguments of timm's Mixup
     smoothing: float = 0.0  # of the labels
     draw_mask: DrawMask | None = None  # without it, every order of the patches is equally likely
+    flip: bool = True  # whether half of the random crops are mirrored
+    jitter: float = 0.0  # strength of the changes of colour
+    erase_mode: str = "pixel"
+    erase_boxes: int = 1
 
     def __post_init__(self) -> None:
         self._pair_number = -1  # of the pair that was mixed last
@@ -151,12 +155,14 @@ class Views:
 
     def _augment(self, image: Image.Image, rng: np.random.RandomState) -> np.ndarray:
         pixels = crops.random_crop(image, self.size, self.least_area, rng)
-        if rng.rand() < 0.5:
+        if rng.rand() < 0.5 and self.flip:
             pixels = crops.mirror(pixels)
         if self.policy:
             pixels = crops.rand_augment(pixels, self.policy, rng)
+        if self.jitter:
+            pixels = crops.jitter_colours(pixels, self.jitter, rng)
         if rng.rand() < self.erase:
-            pixels = crops.erase(pixels, rng)
+            pixels = crops.erase(pixels, rng, self.erase_mode, self.erase_boxes)
         return pixels
 
     def _mask(self, rng: np.random.RandomState) -> np.ndarray:
@@ -287,6 +293,7 @@ def make_views(cfg: AnyConfig, source: samples.Source, flag: str, draw_mask: Dra
     views = Views(source, flag, order, training, cfg.input_size)
     if training:
         views.least_area = cfg.crop_scale
+        views.flip = cfg.hflip
     else:
         views.centre_share = centre_share(cfg)
     if cfg.task == "pretrain":
@@ -295,19 +302,29 @@ def make_views(cfg: AnyConfig, source: samples.Source, flag: str, draw_mask: Dra
     else:
         views.classes = cfg.nb_classes
     if cfg.task == "finetune" and training:
-        with blame("aa"):
-            crops.check_policy(cfg.aa)
-        views.policy = cfg.aa
-        views.erase = cfg.reprob
-        views.smoothing = cfg.smoothing
-        if cfg.mixup or cfg.cutmix:
-            views.mixup = {
-                "mixup_alpha": cfg.mixup,
-                "cutmix_alpha": cfg.cutmix,
-                "prob": cfg.mixup_prob,
-                "switch_prob": cfg.mixup_switch_prob,
-            }
+        _add_augmentation(views, cfg)
     return views
+
+
+def _add_augmentation(views: Views, cfg: AnyConfig) -> None:
+    with blame("aa"):
+        crops.check_policy(cfg.aa)
+    views.policy = cfg.aa
+    views.jitter = 0.0 if cfg.aa else cfg.color_jitter
+    views.smoothing = cfg.smoothing
+    if cfg.reprob:
+        views.erase = cfg.reprob
+        views.erase_mode = cfg.remode
+        views.erase_boxes = cfg.recount
+    if any([cfg.mixup, cfg.cutmix, cfg.cutmix_minmax]):
+        views.mixup = {
+            "mixup_alpha": cfg.mixup,
+            "cutmix_alpha": cfg.cutmix,
+            "cutmix_minmax": cfg.cutmix_minmax or None,
+            "prob": cfg.mixup_prob,
+            "switch_prob": cfg.mixup_switch_prob,
+            "mode": cfg.mixup_mode,
+        }
 
 
 def find_splits(cfg: AnyConfig) -> splits.Splits:

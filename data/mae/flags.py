@@ -18,7 +18,7 @@ from . import original
 OLD_FLAGS = {
     "output": OldFlag("out_dir"),
     "output_dir": OldFlag("out_dir"),
-    "finetune": OldFlag("init"),
+    "finetune": OldFlag(kind="str"),  # --init, and a task that has classes
     "eval": OldFlag("mode", "eval"),
     "cls_token": OldFlag("global_pool", False),
     "accum_iter": OldFlag("gradient_accumulation_count"),
@@ -34,7 +34,9 @@ OLD_FLAGS = {
     **no_effect("log_dir", "--tensorboard logs to the run's folder"),
     **no_effect("optimizer_step", "the learning rate is set before every update"),
     **no_effect("remap_so", "no custom op is needed"),
+    **no_effect("device_iterations", "each call of the IPUs is one update"),
     **no_effect("embed_dim sequence_length", "it had none in the original"),
+    **no_effect("resplit", "it had none in the original", "bool"),
     **no_effect("world_size local_rank", "the launcher sets it"),
     **no_effect("pin_mem no_pin_mem", "memory is pinned on a GPU", "bool"),
     **no_effect("dist_on_itp", "MPI's variables are always read", "bool"),
@@ -47,6 +49,8 @@ DERIVED_FROM = {  # a flag that is None by default, and the flag that then decid
     "save_every": "saveckp_freq",
     "global_batch": "gradient_accumulation_count",
 }
+ANY_TASK = ("", "demo", "small")  # the values of --preset that do not decide the task
+GRAPHCORE_FINE_TUNING = {"rts": True, "memory_proportion": 0.12, "gelu_type": "tanh"}  # in their code, not their file
 OF_THE_HEAD = ("task", "nb_classes", "class_names", "global_pool")
 GRAPHCORE_KEYS = {"time": "step_time", "data": "data_time", "loss": "loss", "throughput": "samples_per_s", "LR": "lr"}
 
@@ -83,6 +87,7 @@ def translate(given: dict[str, Any], models: Mapping[str, Mapping[str, int]]) ->
     _translate_resume(given)
     if given.get("model"):
         _translate_model(given, models)
+    _translate_finetune(given)
     for derived, flag in DERIVED_FROM.items():
         if flag in given:  # --epochs wins over a preset's or a checkpoint's --steps, and so on
             given.setdefault(derived, None)
@@ -107,7 +112,34 @@ def _translate_model(given: dict[str, Any], models: Mapping[str, Mapping[str, in
     for flag, size in sizes.items():
         given.setdefault(flag, size)
     if name not in models:  # the originals' classifiers are named without the prefix
-        given.setdefault("task", "probe" if given.get("global_pool") is False else "finetune")
+        given.setdefault("task", _classifier_task(given))
+
+
+def _classifier_task(given: Mapping[str, Any]) -> str:
+    """The originals' probe is started with --cls_token."""
+    return "probe" if given.get("global_pool") is False else "finetune"
+
+
+def _translate_finetune(given: dict[str, Any]) -> None:
+    """Only the originals' scripts for classifiers have --finetune, so it trains one unless the task is settled."""
+    path = given.pop("finetune", "")
+    if not path:
+        return
+    given.setdefault("init", path)
+    is_settled = given.get("model") or given.get("preset", "") not in ANY_TASK
+    if given.get("mode", "train") == "train" and not is_settled:
+        given.setdefault("task", _classifier_task(given))
+
+
+def follow_graphcores_fine_tuning(cfg: AnyConfig, given: Mapping[str, Any]) -> None:
+    """Their preset, or a section of their file, brings settings that it does not list. A resumed run keeps its own."""
+    is_theirs = cfg.preset == "vit_base_finetune" or (cfg.config and not cfg.preset)
+    if not (is_theirs and cfg.task == "finetune" and cfg.device == "ipu" and cfg.mode == "train"):
+        return
+    stored = stored_config(cfg.out_dir) or stored_config(cfg.resume_from_checkpoint)
+    for flag, value in GRAPHCORE_FINE_TUNING.items():
+        if flag not in given:
+            setattr(cfg, flag, stored.get(flag, value))
 
 
 def implied_by_start(
@@ -148,6 +180,9 @@ def check_config(cfg: AnyConfig) -> None:
             raise UserError(f"--{whole} {getattr(cfg, whole)} is not a multiple of --{part} {getattr(cfg, part)}")
     if any(getattr(cfg, width) % 4 for width, _ in stacks):
         raise UserError("--width and --decoder_width must be multiples of 4, for the position table")
+    box_sides = [int(share * cfg.input_size) for share in cfg.cutmix_minmax]
+    if box_sides and not (len(box_sides) == 2 and box_sides[0] < box_sides[1]):
+        raise UserError("--cutmix_minmax takes two shares of an image's side, the smaller first, such as 0.2 0.8")
     if cfg.mode == "train" and not (cfg.generated_data or cfg.data_path or cfg.compile_only):
         raise UserError("nothing to train on: give --data_path or --generated_data")
     if cfg.device != "ipu" and (cfg.compile_only or cfg.ipu_model):

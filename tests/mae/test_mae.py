@@ -176,6 +176,53 @@ def test_metas_command_line():
     assert recipe.Plan(cfg, 12800).size == 128 and cfg.steps == 80_000
 
 
+@pytest.mark.parametrize(
+    ("flags", "task"),
+    [
+        ("", "finetune"),
+        ("--preset demo", "finetune"),
+        ("--cls_token", "probe"),
+        ("--preset base_probe", "probe"),
+        ("--task pretrain", "pretrain"),
+        ("--eval", "pretrain"),
+    ],
+)
+def test_the_flag_finetune_trains_a_classifier_unless_told_otherwise(flags, task):
+    torch.save({"model": perturbed()[0].state_dict()}, "old.pth")
+    cfg = recipe.parse_config(f"--finetune old.pth --data_path x --heads 4 {flags}".split())
+    assert (cfg.task, cfg.init) == (task, "old.pth")
+
+
+def first_batch(flags):
+    plain = "--aa= --reprob 0 --mixup 0 --cutmix 0 --smoothing 0"
+    _, cfg = build(f"{TINY} --task finetune {plain} {flags}")
+    return recipe.open_data(cfg, training=True).training(range(16))
+
+
+def test_each_flag_of_augmentation_does_what_it_says():
+    plain = first_batch("").images
+    unflipped = first_batch("--hflip=false").images
+    is_mirrored = (unflipped.flip(2) == plain).flatten(1).all(1)
+    assert 0 < is_mirrored.sum() < 16 and torch.equal(unflipped[~is_mirrored], plain[~is_mirrored])
+
+    ratios = first_batch("--color_jitter 0.4").images.float().mean((1, 2, 3)) / plain.float().mean((1, 2, 3))
+    assert 0.55 < ratios.min() < 0.9 and 1.1 < ratios.max() < 1.45
+    assert torch.equal(first_batch("--color_jitter 0.4 --aa rand-m9").images, first_batch("--aa rand-m9").images)
+
+    def new_colours(flags):
+        erased = first_batch(f"--reprob 1 {flags}").images[0]
+        return erased[(erased != plain[0]).any(-1)].unique(dim=0).tolist()
+
+    assert new_colours("--remode const") == [[124, 116, 104]]
+    assert len(new_colours("--remode rand --recount 2")) == 2 and len(new_colours("")) > 10
+
+    pasted = 1 - first_batch("--cutmix_minmax 0.5 0.54").given.max(1).values
+    assert set(pasted.tolist()) - {0} == {0.25}  # 16 of 32 pixels on each side; 0 for a pair of one class
+    for mode, are_alike in [("pair", True), ("elem", False)]:
+        shares = first_batch(f"--mixup 1 --mixup_mode {mode}").given.max(1).values
+        assert torch.equal(shares[::2], shares[1::2]) == are_alike
+
+
 def test_metas_file_resumes_with_its_moments(unbroken, tmp_path):
     run = shutil.copytree(unbroken(MAE), tmp_path / "run")
     shutil.rmtree(checkpoints.folder_for(str(run), 6))
@@ -266,11 +313,12 @@ def test_a_classifiers_loss_and_gradients_are_timms(flags):
 def test_the_flags_that_a_checkpoint_stores_as_its_identity(task):
     cfg = recipe.parse_config(f"--generated_data --task {task}".split())
     sizes = {"patch_size", "width", "depth", "heads", "decoder_width", "decoder_depth", "decoder_heads", "input_size"}
-    in_every_task = {"task", "norm_eps", "gelu_type", "seed", "crop_scale", "device", "data_path", *sizes}
-    mixing = {"mixup", "cutmix", "mixup_prob", "mixup_switch_prob"}
+    in_every_task = {"task", "norm_eps", "gelu_type", "seed", "crop_scale", "hflip", "device", "data_path", *sizes}
+    mixing = {"mixup", "cutmix", "cutmix_minmax", "mixup_mode", "mixup_prob", "mixup_switch_prob"}
+    retouching = {"aa", "color_jitter", "reprob", "remode", "recount"}
     by_task = {
         "pretrain": {"mask_ratio", "norm_pix_loss"},
-        "finetune": {"nb_classes", "global_pool", "drop_path", "aa", "reprob", "smoothing", *mixing},
+        "finetune": {"nb_classes", "global_pool", "drop_path", "smoothing", *retouching, *mixing},
         "probe": {"nb_classes", "global_pool"},
     }
     assert set(recipe.run_identity(cfg, recipe.open_data(cfg, training=True))) == in_every_task | by_task[task]
@@ -375,8 +423,10 @@ def test_crops_are_torchvisions():
     from torchvision import transforms
 
     image = Image.fromarray(generator(0).randint(0, 256, (30, 45, 3), np.uint8)).resize((450, 300), 3)
-    centre = transforms.Compose([transforms.Resize(256, 3), transforms.CenterCrop(224)])
-    assert np.array_equal(crops.centre_crop(image, 224, 0.875), centre(image))
+    for size in (224, 96, 64, 48):
+        centre = transforms.Compose([transforms.Resize(int(size / 0.875), 3), transforms.CenterCrop(size)])
+        for shaped in (image, image.resize((333, 500)), image.resize((341, 300))):
+            assert np.array_equal(crops.centre_crop(shaped, size, 0.875), centre(shaped))
     assert np.abs(crops.resize(image, 224).astype(int) - image.resize((224, 224), 3)).max() <= 2
     torch.manual_seed(0)
     theirs = np.array([transforms.RandomResizedCrop.get_params(image, (0.2, 1), crops.ASPECTS) for _ in range(3000)])

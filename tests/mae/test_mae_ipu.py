@@ -4,7 +4,9 @@ import functools
 import json
 import os
 import shutil
+import signal
 import sys
+import time
 
 import pytest
 import torch
@@ -77,7 +79,8 @@ def test_half_precision_stays_half_and_resumes_exactly(tmp_path, flags):
     flags = f"--half --async_type async --ipus 1 --batch_size 6 {flags}"
     on_ipu(tmp_path / "whole", flags).succeeds()
     told = report(tmp_path / "whole")
-    assert told["products"] == ["torch.float16"] and told["accum_type"] == told["setPartialsType"] == "torch.float16"
+    assert told["products"] == ["torch.float16"] and told["setPartialsType"] == "torch.float16"
+    assert told["accum_type"] == ("torch.float32" if "finetune" in flags else "torch.float16")
     assert told["enableStochasticRounding"] and told["setAutomaticLossScaling"] == ("--use_als" in flags)
     assert told["loss_scaling"] == (512 if "512" in flags else 128)
     shutil.copytree(tmp_path / "whole", tmp_path / "resumed")
@@ -95,6 +98,33 @@ def touch_stop_file_at_update_3(path):
         return agree(progress, *args)
 
     common.agree = patched
+
+
+def signal_the_group_at_update_3():
+    agree = common.agree
+
+    def patched(progress, *args):
+        if progress.step == 2:
+            for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT):
+                os.killpg(os.getpid(), number)
+            time.sleep(0.3)  # for whatever they kill to end
+        return agree(progress, *args)
+
+    common.agree = patched
+
+
+def test_the_asynchronous_loader_outlives_signals_to_the_process_group(tmp_path):
+    on_ipu(tmp_path / "run", f"{ONE_IPU} --async_type async", signal_the_group_at_update_3).succeeds()
+    assert saved_steps(tmp_path / "run") == [2, 3]
+
+
+def test_graphcores_fine_tuning_has_the_settings_of_their_code_by_either_route(poptorch, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "theirs.yml").write_text("tune:\n  model: vit_base_patch16\n")
+    for route in ("--preset vit_base_finetune", "--config vit_base_finetune", "--config theirs.yml:tune"):
+        cfg = recipe.parse_config(f"{route} --generated_data".split())
+        assert (cfg.rts, cfg.memory_proportion, cfg.gelu_type) == (True, 0.12, "tanh")
+        assert not recipe.parse_config(f"{route} --generated_data --rts=false".split()).rts
 
 
 def test_two_hosts_under_poprun_stop_together_and_resume(unbroken, tmp_path):

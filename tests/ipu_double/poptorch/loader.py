@@ -1,6 +1,10 @@
-"""PopTorch's loader with its pitfalls: the asynchronous modes read a pickled copy, and overwrite earlier batches."""
+"""PopTorch's loader with its pitfalls: the asynchronous modes read a pickled copy, and overwrite earlier batches.
+
+They also depend on a child of the forkserver. Here it fetches nothing, but has to stay alive to the end.
+"""
 
 import itertools
+import multiprocessing
 import os
 import pickle
 
@@ -38,6 +42,10 @@ class DataLoader:
         if mode != DataLoaderMode.Sync:
             dataset, kwargs = pickle.loads(pickle.dumps((dataset, kwargs)))
             running.add(self)
+            context = multiprocessing.get_context("forkserver")
+            commands, self.commands = context.Pipe(duplex=False)
+            self.fetcher = context.Process(target=commands.recv)
+            self.fetcher.start()
         size = rebatched_worker_size or self.combined
         self.loader = torch.utils.data.DataLoader(dataset, size, num_workers=num_workers, **kwargs)
         options.values["loader_mode"] = mode
@@ -57,4 +65,8 @@ class DataLoader:
             yield batch
 
     def terminate(self):
-        running.discard(self)
+        if self in running:
+            running.remove(self)
+            assert self.fetcher.is_alive(), "an error occurred in the data fetcher"
+            self.commands.send("shut down")
+            self.fetcher.join()
