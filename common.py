@@ -522,7 +522,10 @@ def _check_precision(model: nn.Module, trial: Trial, cfg: AnyConfig, device: tor
         return low_precision.Likeness.of(*sum_over_ranks(sums).tolist())
 
     found = likeness("none")
-    if found.is_close() or not sum_over_ranks(true.sum() + true_loss).isfinite():  # or fp32 is no better
+    if not sum_over_ranks(true.sum() + true_loss).isfinite():  # fp32 is no better, as the first update will say
+        return "none"
+    if found.is_close():
+        say(f"{low} follows fp32 on a few rows ({found})")
         return "none"
     some_parts = low_precision.choices(trial.parts)[1:] if cfg.precision != "fp32" else []
     choice = next((choice for choice in some_parts if likeness(choice).is_close()), "all")

@@ -243,6 +243,8 @@ def resolve_config(
     """
     starts = [given.get("resume_from_checkpoint"), given.get("init")]
     deciding = ["preset", "config", *fields.named(config, "source"), *inputs]
+    if given.get("dry_run"):  # it needs no data
+        deciding += fields.named(config, "pretrained")
     names_nothing = not any(starts) and not any(given.get(flag) for flag in deciding)
     preset = given.get("preset", "")
     if names_nothing and not stored_config(given.get("out_dir")):

@@ -79,7 +79,9 @@ class Pace:
             advice = f"Raise --workers from {self.cfg.workers}"
         else:
             advice = f"More --workers than its {loader.cores()} CPUs would not help: give each rank more CPUs"
-        self._say_once("data", f"the run waits for data {share:.0%} of the time. {advice}, or store smaller images")
+        if not getattr(self.cfg, "fast_decode", True):
+            advice += ", or add --fast_decode"
+        self._say_once("data", f"the run waits for data {share:.0%} of the time. {advice}")
 
     def _notice_small_passes(self, tallies: Sequence[Tally]) -> None:
         if len(tallies) < 2:

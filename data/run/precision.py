@@ -44,7 +44,7 @@ class Likeness(NamedTuple):
     def __str__(self) -> str:
         if not all(map(math.isfinite, self)):
             return "they overflow"
-        return f"cosine {self.cosine:.2f}, {self.norm_ratio:.3g} times the norm, loss off by {self.loss_gap:.1%}"
+        return f"cosine {self.cosine:.3f}, {self.norm_ratio:.2f} times the norm, loss off by {self.loss_gap:.1%}"
 
 
 def choices(parts: Mapping[str, Sequence[nn.Module]]) -> list[str]:
