@@ -14,11 +14,14 @@ from typing import Any, NoReturn, TypeVar
 from ..console import say
 from ..errors import UserError, blame
 from ..formats import files, text
-from . import checkpoints, effects, fields, folders, kinds
+from . import checkpoints, effects, exports, fields, folders, kinds
 
 T = TypeVar("T")
 
 SWITCH_OR_TEXT = "bool|str"  # the kind of an old flag that may stand alone, as "true", or be given a text
+ANSWERING = ("predict", "embed")  # the modes that write --output, and nothing in a run's folder
+NO_FOLDER = "runs/.none"  # their --out_dir if they name weights instead: no run is found there, and none is made
+REPEATABLE = ("eos_token_id", "text", "images")  # lists to which a repeated flag adds; otherwise the last one wins
 MAP_HEADING = "\nMap of this file"  # --help shows a script's docstring up to here
 
 
@@ -90,7 +93,7 @@ def _argument_options(config: type, flag: OldFlag) -> dict[str, Any]:
     if kind.name == "bool" or flag.kind == SWITCH_OR_TEXT:
         options.update(nargs="?", const="true")
     elif kind.takes_several_words:
-        options.update(nargs="*")
+        options.update(nargs="*", action="extend" if flag.field in REPEATABLE else "store")
     return options
 
 
@@ -186,11 +189,14 @@ def recipe_name(script: str) -> str:
 def default_folder(given: Mapping[str, Any], name: str, weights: Sequence[str] = (), stages: Sequence[str] = ()) -> str:
     """For a command without --out_dir. `weights` are further flags that name a whole model, as --init does."""
     first_choice = f"runs/{name}-{given.get('preset') or 'custom'}"
-    return folders.choose_default(first_choice, given, [*folders.STARTS, *weights], stages)
+    starts = [*folders.STARTS, *weights]
+    if given.get("mode") in ANSWERING and any(given.get(flag) for flag in starts):
+        return NO_FOLDER
+    return folders.choose_default(first_choice, given, starts, stages)
 
 
 def stored_config(path: str | None) -> dict[str, Any]:
-    """The flags of the newest checkpoint in a run's folder; empty if there is none."""
+    """The flags of the newest checkpoint in a run's folder, or those of an export; empty if `path` is neither."""
     for folder in checkpoints.committed(path) if path else []:
         with suppress(checkpoints.Damaged):
             meta = checkpoints.read_meta(folder)
@@ -198,7 +204,16 @@ def stored_config(path: str | None) -> dict[str, Any]:
             old_cache = json.dumps(f"{meta['cache']}/").rstrip('"')
             new_cache = json.dumps(f"{files.cache_dir()}/").rstrip('"')
             return json.loads(json.dumps(meta["config"]).replace(old_cache, new_cache))
-    return {}
+    return exports.stored_flags(path)
+
+
+def _require_same_recipe(config: type, path: str | None) -> None:
+    """The weights of another recipe would be refused too, but late, and with a list of their tensors."""
+    stored = stored_config(path)
+    shapes = fields.named(config, "shape")
+    if stored and shapes and not stored.keys() & shapes:
+        script = exports.read(path).get("script")
+        raise UserError(f"{path} was made by another recipe; use {f'{script}.py' if script else 'its own script'}")
 
 
 def _taken_over(config: type, paths: Iterable[str | None], per_start: Sequence[str]) -> dict[str, Any]:
@@ -252,7 +267,12 @@ def resolve_config(
         preset = "demo"
         names_nothing = False
     out_dir = given.get("out_dir") or default_folder({**given, "preset": preset}, name, weights)
-    _require_writable(out_dir)
+    if exports.read(out_dir):
+        raise UserError(f"--out_dir {out_dir} is an export; give it to --init")
+    if given.get("mode") in ANSWERING:
+        _require_same_recipe(config, given.get("init") or out_dir)
+    else:
+        _require_writable(out_dir)
 
     stored = _taken_over(config, [out_dir, *starts], per_start)
     from_preset = {"preset": preset, **presets[preset]} if preset else {}
