@@ -12,13 +12,16 @@ from __future__ import annotations
 import ctypes
 import dataclasses
 import functools
+import itertools
+import json
 import math
 import os
 import re
 import signal
+import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from datetime import timedelta
 from pathlib import Path
@@ -36,11 +39,13 @@ if TYPE_CHECKING or not __package__:  # a plain file in a clone
     from data.batching import loader
     from data.batching.order import Tally, check_corruption, generator
     from data.console import has_terminal, local_rank, rank, say, track, world_size
-    from data.errors import UserError, blame, some
+    from data.errors import UserError, blame, first_line, some
     from data.formats import files
+    from data.formats.tensorfiles import Stored
     from data.run import (
         checkpoints,
         costs,
+        disk,
         effects,
         fields,
         folders,
@@ -57,11 +62,13 @@ else:  # installed as nanorecipes
     from .data.batching import loader
     from .data.batching.order import Tally, check_corruption, generator
     from .data.console import has_terminal, local_rank, rank, say, track, world_size
-    from .data.errors import UserError, blame, some
+    from .data.errors import UserError, blame, first_line, some
     from .data.formats import files
+    from .data.formats.tensorfiles import Stored
     from .data.run import (
         checkpoints,
         costs,
+        disk,
         effects,
         fields,
         folders,
@@ -1011,14 +1018,36 @@ def _announce(start: Start, cfg: AnyConfig, passed_over: Sequence[Place]) -> Non
 
 
 def find_checkpoint(path: str, weights_only: bool = False) -> tuple[str, dict[str, Any]] | None:
-    """(folder, meta.json) of the newest undamaged checkpoint that `path` holds or is."""
-    return on_rank_0(lambda: checkpoints.newest_sound(path, weights_only))
+    """(folder, meta.json) of the newest undamaged checkpoint that `path` holds or is. The ranks share the hashing."""
+
+    def verify_together(folder: str) -> dict[str, Any]:
+        outcome = _outcome_of(lambda: checkpoints.verify(folder, weights_only, rank(), world_size()))
+        _raise_any(gather([outcome] if isinstance(outcome, UserError) else []))
+        return outcome
+
+    folders = on_rank_0(lambda: checkpoints.committed(path))
+    return checkpoints.newest_sound(folders, path, verify_together, weights_only)
+
+
+def _outcome_of(work: Callable[[], Any]) -> Any:
+    """Its result or its UserError, to be told to other ranks."""
+    try:
+        return work()
+    except UserError as error:
+        return error
+
+
+def _raise_any(outcomes: Iterable[Any]) -> None:
+    for outcome in outcomes:
+        if isinstance(outcome, Exception):
+            raise outcome
 
 
 class Checkpointer:
     """Saves and restores a run: whatever requires a gradient, wherever it hangs, and the state of every optimizer.
 
     `also` names further tensors of the model. The checkpoints of multiples of `milestone` are never pruned.
+    `intervals` are the updates between saves, where --save_every does not say it all.
     """
 
     def __init__(
@@ -1029,6 +1058,7 @@ class Checkpointer:
         identity: Mapping[str, Any],
         also: Iterable[str] = (),
         milestone: int = 0,
+        intervals: Sequence[int | None] = (),
     ) -> None:
         _require_one_optimizer_each(model, optimizers)
         self.cfg = cfg
@@ -1040,11 +1070,20 @@ class Checkpointer:
         for name, norm in _batch_norms(model).items():
             if norm.training:  # its statistics are learnt too
                 self.names.update(norm.state_dict(prefix=f"{name}."))
-        self.folder = ""  # of the latest checkpoint
+        self._folder = ""
         for optimizer in optimizers[1:]:
             groups = optimizer.param_groups
             size = sum(p.numel() for group in groups for p in group["params"])
             say(f"{type(optimizer).__name__} takes {size:,} parameters, at a peak rate of {groups[0]['lr']:g}")
+        size = disk.checkpoint_bytes(model, optimizers, self.names)
+        saves = (cfg.steps, intervals or [cfg.save_every], cfg.keep_checkpoints, milestone)
+        on_rank_0(lambda: disk.warn_if_short(cfg.out_dir, size, *saves))
+
+    @property
+    def folder(self) -> str:
+        """That of the latest checkpoint. Rank 0 gets it once it is committed, and so may read it."""
+        _join_saves()
+        return self._folder
 
     def restore(self, start: Start, judged_by: Any = None) -> Progress:
         """The optimizers' state and the place in the run, if `start` is a checkpoint to resume. The model is loaded.
@@ -1060,7 +1099,7 @@ class Checkpointer:
                 f"{start.path} was trained with {' and '.join(then)}, and the script now has {' and '.join(now)}.\n"
                 "Start a new run with another --out_dir (and --init to keep the weights)"
             )
-        load_optimizer(self.optimizers, self.model, checkpoints.read(start.path, "optimizer"))
+        load_optimizer(self.optimizers, self.model, checkpoints.listed(start.path, "optimizer").items())
         say(f"resuming from {start.path} after update {start.meta['step']}")
         progress = Progress(**start.meta["progress"])
         if judged_by is None or progress.step >= self.cfg.steps:  # no new score will be compared with the best one
@@ -1073,15 +1112,25 @@ class Checkpointer:
         return progress
 
     def save(self, progress: Progress, log: Log) -> None:
+        """Training goes on while the files are written. At a stop and at the end, this waits for the commit."""
         log.flush()
-        self.folder = save_checkpoint(
-            self.cfg, self.model, self.names, self.optimizers, progress, self.identity, self.milestone
-        )
+        self._folder = self._save(progress, self.optimizers, self.milestone)
 
     def save_best(self, progress: Progress, score: float) -> None:
         """Replace <out_dir>/best by the present weights."""
         progress.best = score
-        save_checkpoint(self.cfg, self.model, self.names, None, progress, self.identity)
+        self._save(progress, None, 0)
+
+    def _save(self, progress: Progress, optimizers: Sequence[Optimizer] | None, milestone: int) -> str:
+        what = (self.cfg, self.model, self.names, optimizers, progress, self.identity, milestone)
+        if progress.stopping or progress.step >= self.cfg.steps:
+            return save_checkpoint(*what)
+        follows_best = optimizers and [(save.step, save.is_best) for save in _saves] == [(progress.step, True)]
+        if not follows_best:  # or copies of the weights would pile up
+            wait_for_saves()
+        save = _Save(*what)
+        save.in_background()
+        return save.folder
 
 
 def _class_names(optimizers: Sequence[Optimizer]) -> list[str]:
@@ -1153,58 +1202,225 @@ def save_checkpoint(
 ) -> str:
     """Save the model's tensors `names` and the optimizers, then prune, sparing multiples of `milestone`.
 
-    Every rank calls this; rank 0 writes.
+    Every rank calls this and writes its share. It returns the folder once that is committed.
     An optimizer that is not torch's is given as its named tensors. Without any, these are the best weights so far,
     and they replace those in <out_dir>/best.
     """
-    meta = {
-        "step": progress.step,
-        "progress": dataclasses.asdict(progress),
-        "identity": identity,
-        "config": fields.as_json(cfg),
-        "cache": str(files.cache_dir()),
-        "script": metrics.hash_of_script(cfg.__module__),
-    }
-    if optimizer is None or isinstance(optimizer, dict):
-        moments = optimizer or {}
-    else:
-        moments = _optimizer_state(_as_list(optimizer), model)
-        meta["optimizers"] = _class_names(_as_list(optimizer))
-    state = model.state_dict()
-    groups = {  # generators, so that sharded tensors are gathered one at a time
-        "model": ((name, whole_tensor(state[name])) for name in sorted(names)),
-        "optimizer": ((name, whole_tensor(moment)) for name, moment in moments.items()),
-    }
-    run = cfg.out_dir if optimizer else files.join(cfg.out_dir, "best")
-    keep = cfg.keep_checkpoints if optimizer else 1
-    folder = checkpoints.folder_for(run, progress.step)
+    wait_for_saves()
+    save = _Save(cfg, model, names, optimizer, progress, identity, milestone)
+    outcomes = gather([save.write(save.share)])
+    on_rank_0(lambda: save.commit(outcomes))
+    return save.folder
 
-    problem = None
+
+def _my_rows(tensor: Any) -> range:
+    """Those that FSDP gives this rank. The last ranks may get fewer than the others, or none."""
+    mesh = tensor.device_mesh
+    rows_each = math.ceil(len(tensor) / mesh.size(-1))
+    first = min(len(tensor), rows_each * mesh.get_coordinate()[-1])
+    return range(first, min(len(tensor), first + rows_each))
+
+
+def _my_share(tensors: Mapping[str, Any], of_rank_0: Container[str], near: Container[int]) -> dict[str, Tensor]:
+    """What this rank is to write. Ranks that hold the same rows take turns, so that each has about as much.
+
+    The tensors `of_rank_0` may differ between the ranks. Ranks that are not `near` write only what no other holds.
+    """
+    loads: dict[tuple[int, ...], dict[int, int]] = {}  # for each set of ranks with the same rows: their values so far
+    share = {}
+    for key, tensor in sorted(tensors.items(), key=lambda item: (-item[1].numel(), item[0])):
+        if hasattr(tensor, "device_mesh"):
+            mesh = tensor.device_mesh
+            holders = tuple(mesh.mesh[..., mesh.get_coordinate()[-1]].flatten().tolist())
+            rows = _my_rows(tensor)
+            if not rows:
+                continue
+            key, tensor = checkpoints.key_of_rows(key, rows), tensor.detach().to_local()
+        else:
+            holders = (0,) if key in of_rank_0 else tuple(range(world_size()))
+        if holders not in loads:
+            loads[holders] = dict.fromkeys([holder for holder in holders if holder in near] or holders, 0)
+        load = loads[holders]
+        writer = min(load, key=load.__getitem__)
+        load[writer] += tensor.numel()
+        if writer == rank():
+            share[key] = tensor
+    return share
+
+
+class _Save:
+    """One checkpoint on its way: every rank writes its share, and rank 0 commits when it has heard from all."""
+
+    numbers: ClassVar[Iterator[int]] = itertools.count()
+
+    def __init__(
+        self,
+        cfg: AnyConfig,
+        model: nn.Module,
+        names: Iterable[str],
+        optimizer: Optimizer | Sequence[Optimizer] | dict[str, Tensor] | None,
+        progress: Progress,
+        identity: Mapping[str, Any],
+        milestone: int,
+    ) -> None:
+        self.step = progress.step
+        self.is_best = not optimizer
+        self.run = files.join(cfg.out_dir, "best") if self.is_best else cfg.out_dir
+        self.folder = checkpoints.folder_for(self.run, self.step)
+        self.keep = 1 if self.is_best else cfg.keep_checkpoints
+        self.milestone = milestone
+        self.may_prune = not progress.failures  # while updates fail, the older checkpoints may be the only good ones
+        self.error: Exception | None = None  # of a save in the background
+        self.patience = files.timeout_seconds()  # of rank 0, for the other ranks' shares after it has written its own
+        self.meta = {
+            "step": progress.step,
+            "progress": dataclasses.asdict(progress),
+            "identity": dict(identity),
+            "config": fields.as_json(cfg),
+            "cache": str(files.cache_dir()),
+            "script": metrics.hash_of_script(cfg.__module__),
+        }
+        if optimizer is None or isinstance(optimizer, dict):
+            moments = optimizer or {}
+            of_rank_0 = set(moments)
+        else:
+            moments = _optimizer_state(_as_list(optimizer), model)
+            of_rank_0 = set()
+            self.meta["optimizers"] = _class_names(_as_list(optimizer))
+        moments = {
+            key: value if isinstance(value, Tensor) else torch.as_tensor(value) for key, value in moments.items()
+        }
+        state = model.state_dict()
+        buffers = state.keys() - dict(model.named_parameters()).keys()  # such as each rank's BatchNorm statistics
+
+        with _losing_nothing():
+            on_rank_0(lambda: checkpoints.begin(self.folder))
+        sees_folder = not files.is_local(self.folder) or files.is_dir(self.folder)  # machines may share no disk
+        near = set(gather([rank()] if sees_folder else []))
+        groups = {
+            "model": _my_share({name: state[name] for name in names}, buffers, near).items(),
+            "optimizer": _my_share(moments, of_rank_0, near).items(),
+        }
+        self.share = checkpoints.packed(groups, rank())
+
+    def write(self, share: Iterable[tuple[str, memoryview]]) -> Any:
+        """This rank's outcome: the hashes of its files, or an error."""
+        return _outcome_of(lambda: checkpoints.write_share(self.folder, share))
+
+    def commit(self, outcomes: Sequence[Any]) -> None:
+        """On rank 0, with every rank's outcome."""
+        with _losing_nothing():
+            try:
+                _raise_any(outcomes)
+                hashes = {name: digest for theirs in outcomes for name, digest in theirs.items()}
+                checkpoints.commit(self.folder, hashes, self.meta)
+            except UserError:
+                with suppress(UserError, OSError):
+                    if not checkpoints.is_committed(self.folder):
+                        checkpoints.remove(self.folder)
+                raise
+            if self.may_prune:
+                checkpoints.prune(self.run, self.step, self.keep, self.milestone)
+            if self.is_best:  # a start that was killed may have left best weights of a later step
+                checkpoints.remove_later(self.run, self.step)
+
+    def in_background(self) -> None:
+        """Copy this rank's share, and leave the rest to a thread."""
+        self.key = f"save/{next(self.numbers)}"
+        self.thread = threading.Thread(target=self._finish, args=(list(self.share), list(_saves)), daemon=True)
+        self.thread.start()
+        _saves.append(self)
+
+    def _finish(self, share: list[tuple[str, memoryview]], earlier: list[_Save]) -> None:
+        try:
+            try:
+                outcome = self.write(share)
+            except Exception as error:  # or rank 0 would wait for this rank in vain
+                outcome = UserError(f"cannot write {self.folder}: {first_line(error)}")
+            share.clear()
+            outcomes = self._to_rank_0(outcome)
+            for save in earlier:  # a checkpoint's `progress.best` must not be ahead of the weights in best/
+                save.thread.join()
+                outcomes.append(save.error)
+            if rank() == 0:
+                self.commit([outcome for outcome in outcomes if outcome is not None])
+        except Exception as error:
+            self.error = error
+
+    def _to_rank_0(self, outcome: Any) -> list[Any]:
+        """Through the store at which the ranks met, since a thread's collective would cross those of training."""
+        if world_size() == 1:
+            return [outcome]
+        store = dist.distributed_c10d._get_default_store()
+        store.set(f"{self.key}/{rank()}", json.dumps(outcome, default=str))  # an error as its text
+        store.add(self.key, 1)
+        if rank() > 0:
+            return []
+        since = time.monotonic()
+        while store.add(self.key, 0) < world_size():
+            if time.monotonic() > since + self.patience:
+                raise UserError(f"not every rank has written its share of {self.folder}")
+            time.sleep(0.02)
+        keys = [f"{self.key}/{other}" for other in range(world_size())]
+        outcomes = [json.loads(store.get(key)) for key in keys]
+        for key in [self.key, *keys]:
+            store.delete_key(key)
+        return [UserError(theirs) if isinstance(theirs, str) else theirs for theirs in outcomes]
+
+
+_saves: list[_Save] = []  # those begun in the background since the ranks last waited for them
+
+
+@contextmanager
+def _losing_nothing() -> Iterator[None]:
     try:
-        if rank() == 0:
-            checkpoints.write(folder, groups, meta)
-            if not progress.failures:  # while updates fail, the older checkpoints may be the only good ones
-                checkpoints.prune(run, progress.step, keep, milestone)
-            if not optimizer:  # a start that was killed may have left best weights of a later step
-                checkpoints.remove_later(run, progress.step)
+        yield
     except UserError as error:
-        problem = str(error)
-        with suppress(UserError, OSError):
-            if not checkpoints.is_committed(folder):
-                checkpoints.remove(folder)
-    for tensors in groups.values():  # the other ranks' side of the collectives, and rank 0's after a failure
-        for _ in tensors:
-            pass
-    problem = gather([problem])[0]
-    if problem:
-        raise UserError(f"{problem}; earlier checkpoints are intact")
-    return folder
+        remark = "; earlier checkpoints are intact"
+        raise UserError(str(error).replace(remark, "") + remark) from None
+
+
+def _join_saves() -> None:
+    for save in _saves:
+        save.thread.join()
+
+
+def _check_saves() -> None:
+    """Raise the error of a save that has failed in the background, on every rank."""
+    if _saves:
+        on_rank_0(lambda: _raise_any(save.error for save in _saves))
+
+
+def wait_for_saves() -> None:
+    """Return once every checkpoint that was begun is committed. Every rank calls this."""
+    if not _saves:
+        return
+    if rank() > 0:
+        _join_saves()
+    gather([])  # unlike rank 0's thread, a collective notices at once that a rank has died
+    _join_saves()
+    _check_saves()
+    _saves.clear()
+
+
+def _end_saves(cause: type[BaseException] | None) -> None:
+    """After the loop. A save outlives an error of training, though other ranks may be gone; a second Ctrl-C ends it."""
+    if cause is None:
+        return wait_for_saves()
+    for save in _saves:
+        save.patience = 60
+    if issubclass(cause, Exception):
+        _join_saves()
+    _saves.clear()
 
 
 def load_optimizer(
-    optimizer: Optimizer | Sequence[Optimizer], model: nn.Module, state: Iterable[tuple[str, Tensor]]
+    optimizer: Optimizer | Sequence[Optimizer], model: nn.Module, state: Iterable[tuple[str, Tensor | Stored]]
 ) -> None:
-    """Restore moments named `<parameter>/<field>`, whatever the world size that saved them."""
+    """Restore moments named `<parameter>/<field>`, whatever the world size that saved them.
+
+    Of those that are still in their files, a rank reads only its rows.
+    """
     parameters: dict[str, Any] = dict(model.named_parameters())
     owner_of = {p: owner for owner in _as_list(optimizer) for group in owner.param_groups for p in group["params"]}
     for key, value in state:
@@ -1212,13 +1428,22 @@ def load_optimizer(
         p = parameters[name]
         if p not in owner_of:  # it has been frozen since
             continue
-        if value.ndim and hasattr(p, "device_mesh"):
-            from torch.distributed.tensor import distribute_tensor
+        if value.shape and hasattr(p, "device_mesh"):
+            moment = _sharded_like(p, value)
+        else:
+            moment = value.whole() if isinstance(value, Stored) else value.clone()
+            if moment.ndim or owner_of[p].defaults.get("fused"):  # only fused optimizers count steps on the device
+                moment = moment.to(p.device)
+        owner_of[p].state[p][field] = moment
 
-            value = distribute_tensor(value, p.device_mesh, p.placements, src_data_rank=None)
-        elif value.ndim or owner_of[p].defaults.get("fused"):  # only fused optimizers count steps on the device
-            value = value.to(p.device)
-        owner_of[p].state[p][field] = value.clone()
+
+def _sharded_like(p: Any, value: Tensor | Stored) -> Tensor:
+    from torch.distributed.tensor import DTensor
+
+    rows = _my_rows(p)
+    local = value.rows(rows.start, rows.stop) if isinstance(value, Stored) else value[rows.start : rows.stop].clone()
+    whole = torch.empty(value.shape, device="meta")
+    return DTensor.from_local(local.contiguous(), p.device_mesh, p.placements, shape=whole.shape, stride=whole.stride())
 
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -1361,6 +1586,7 @@ class Log:
             say(f"step {step}  {_brief(val)}")
             on_rank_0(lambda: metrics.write_evaluation(self.cfg.out_dir, {"step": step, **validation}))
         on_rank_0(lambda: self.records.add(full, self.old_names(full)))
+        _check_saves()
 
     def _load(self, step_time: float) -> dict[str, float]:
         """A device's mean TFLOP/s, their share of its peak if that is known, and the most bytes that any has held."""
@@ -1383,11 +1609,12 @@ class Log:
     def __enter__(self) -> Log:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, cause: type[BaseException] | None, *_: object) -> None:
         self.bar.close()
         self.pace.close()
         if rank() == 0:
             self.records.close()
+        _end_saves(cause)
 
 
 former.keep_names(__name__, "common")

@@ -81,7 +81,7 @@ def stop_at(step):
 def test_killed_in_mid_save_resumes_exactly(recipe, unbroken, tmp_path, flags, ranks, file):
     killed = demo(recipe, tmp_path, flags, ranks=ranks, patch=functools.partial(on_write, f"00000004/{file}", die))
     assert killed.wait().codes[0] == -signal.SIGKILL
-    assert saved_steps(tmp_path) == [2] and column(tmp_path, "step") == [1, 2, 3, 4]
+    assert saved_steps(tmp_path) == [2] and column(tmp_path, "step")[:4] == [1, 2, 3, 4]  # training goes on meanwhile
     assert "after update 2" in demo(recipe, tmp_path, flags, ranks=ranks).succeeds().output
     assert_identical(tmp_path, unbroken(recipe, flags, ranks))
     assert evaluation(tmp_path) == evaluation(unbroken(recipe, flags, ranks))

@@ -1,7 +1,9 @@
-"""The checkpoint folder: safetensors in parts, then meta.json with their hashes.
+"""The checkpoint folder: each rank's share as safetensors, then meta.json with their hashes.
 
-    <run>/checkpoints/step_00000400/model-000.safetensors, optimizer-000.safetensors, meta.json
+    <run>/checkpoints/step_00000400/model-000.safetensors, model-001.safetensors, ..., optimizer-000.safetensors, ...
 
+The number is the rank's; a large share goes on in model-000-1.safetensors. A tensor stands under its name or, where the
+ranks hold some rows each, under keys like `wte.weight[0:12565]`. Format 1 is the same with whole tensors only.
 A folder is committed, and counts, only once its meta.json is there. Nothing has to be renamed, so object stores work.
 """
 
@@ -10,19 +12,22 @@ from __future__ import annotations
 import hashlib
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 from torch import Tensor
 
 from ..console import say
 from ..errors import UserError
-from ..formats import files, text
+from ..formats import files, tensorfiles, text
 from ..formats.fingerprints import Fingerprint
+from ..formats.tensorfiles import Stored
 
-FORMAT_VERSION = 1
-PART_BYTES = 512 << 20  # a part is closed once it holds this much, which bounds the writer's memory
+FORMAT_VERSION = 2
+PART_BYTES = 512 << 20  # a file is closed once it holds this much, which bounds the memory of a save that is waited for
+ROWS_KEY = re.compile(r"(.*)\[(\d+):\d+\]")
 
 _found_damaged: set[str] = set()  # folders that pruning must not count as checkpoints to fall back on
 
@@ -39,7 +44,7 @@ def folder_for(run: str, step: int) -> str:
     return files.join(run, "checkpoints", f"step_{step:08d}")
 
 
-def _step_of(folder: str) -> int:
+def step_of(folder: str) -> int:
     _, _, digits = folder.rpartition("_")
     return int(digits)
 
@@ -48,7 +53,7 @@ def in_run(run: str) -> list[str]:
     """Every checkpoint folder of a run, newest first, unfinished ones included."""
     parent = files.join(run, "checkpoints")
     folders = [files.join(parent, name) for name in files.names_in(parent) if re.fullmatch(r"step_\d+", name)]
-    return sorted(folders, key=_step_of, reverse=True)
+    return sorted(folders, key=step_of, reverse=True)
 
 
 def is_committed(folder: str) -> bool:
@@ -62,12 +67,13 @@ def committed(path: str) -> list[str]:
     return [folder for folder in in_run(path) if is_committed(folder)]
 
 
-def newest_sound(path: str, weights_only: bool = False) -> tuple[str, dict[str, Any]] | None:
-    """The folder and the meta.json of the newest undamaged checkpoint that `path` holds or is."""
-    folders = committed(path)
+def newest_sound(
+    folders: list[str], path: str, check: Callable[[str], dict[str, Any]], weights_only: bool
+) -> tuple[str, dict[str, Any]] | None:
+    """The first of the `committed` folders of `path` that is undamaged, and its meta.json, which `check` returns."""
     for folder in folders:
         try:
-            return folder, verify(folder, weights_only)
+            return folder, check(folder)
         except Damaged as damage:
             _found_damaged.add(folder)
             say(f"warning: {damage}")
@@ -81,34 +87,43 @@ def newest_sound(path: str, weights_only: bool = False) -> tuple[str, dict[str, 
 # Writing
 
 
-def _hash(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()
-
-
 def _hash_of_meta(meta: dict[str, Any]) -> str:
-    return _hash(json.dumps(meta, sort_keys=True).encode())
+    return hashlib.sha256(json.dumps(meta, sort_keys=True).encode()).hexdigest()
 
 
 def write(folder: str, groups: Mapping[str, Iterable[tuple[str, Tensor]]], meta: dict[str, Any]) -> None:
-    """Write each group of named tensors as `<group>-000.safetensors` and on, then commit."""
+    """A whole checkpoint, from one process: each group of named tensors as `<group>-000.safetensors` and on."""
+    begin(folder)
+    commit(folder, write_share(folder, packed(groups, rank=0)), meta)
+
+
+def begin(folder: str) -> None:
+    """Once, before any rank writes."""
     remove(folder)
     _found_damaged.discard(folder)
-    hashes = {}
+    if files.is_local(folder):
+        with files.writing(folder):
+            Path(files.locate(folder).path).mkdir(parents=True)
+
+
+def key_of_rows(name: str, rows: range) -> str:
+    return f"{name}[{rows.start}:{rows.stop}]"
+
+
+def packed(groups: Mapping[str, Iterable[tuple[str, Tensor]]], rank: int) -> Iterator[tuple[str, memoryview]]:
+    """The name and the content of each file of a rank's share. The content is a copy, which training cannot change."""
     for group, tensors in groups.items():
         for number, part in enumerate(_parts(tensors)):
-            name = f"{group}-{number:03d}.safetensors"
-            hashes[name] = _write_part(files.join(folder, name), part)
-            part.clear()  # frees its tensors before the next part is gathered
-    meta = {"format_version": FORMAT_VERSION, **meta, "files": hashes}
-    text.write_json(files.join(folder, "meta.json"), {**meta, "sha256": _hash_of_meta(meta)})
+            stem = f"{group}-{rank:03d}-{number}" if number else f"{group}-{rank:03d}"
+            yield f"{stem}.safetensors", tensorfiles.pack(part)
 
 
 def _parts(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
     part = {}
     size = 0
     for name, tensor in tensors:
-        part[name] = tensor.detach().cpu().contiguous()
-        size += tensor.numel() * tensor.element_size()
+        part[name] = tensor
+        size += tensorfiles.size_of(tensor)
         if size >= PART_BYTES:
             yield part
             part = {}
@@ -117,11 +132,23 @@ def _parts(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]
         yield part
 
 
-def _write_part(url: str, part: dict[str, Tensor]) -> str:
-    """Returns the file's hash."""
-    content = safetensors.torch.save(part)
-    files.write_bytes(url, content)
-    return _hash(content)
+def write_share(folder: str, share: Iterable[tuple[str, Any]]) -> dict[str, str]:
+    """Write what `packed` gives. Returns each file's hash."""
+    hashes = {}
+    for name, content in share:
+        files.write_bytes(files.join(folder, name), content)
+        hashes[name] = hashlib.sha256(content).hexdigest()
+        del content  # before the next is packed
+    return hashes
+
+
+def commit(folder: str, hashes: Mapping[str, str], meta: dict[str, Any]) -> None:
+    """Once, when the files of all ranks are written."""
+    for name in hashes if files.is_local(folder) else ():
+        if not files.exists(files.join(folder, name)):
+            raise UserError(f"{name} has not arrived in {folder}. Give an --out_dir that all machines share")
+    meta = {**meta, "format_version": FORMAT_VERSION, "files": dict(hashes)}
+    text.write_json(files.join(folder, "meta.json"), {**meta, "sha256": _hash_of_meta(meta)})
 
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -142,18 +169,34 @@ def read_meta(folder: str) -> dict[str, Any]:
     return meta
 
 
-def verify(folder: str, weights_only: bool = False) -> dict[str, Any]:
-    """The checkpoint's meta.json, once every file, or every file of the model, has matched its hash."""
+def verify(folder: str, weights_only: bool = False, rank: int = 0, ranks: int = 1) -> dict[str, Any]:
+    """The checkpoint's meta.json, once every file, or every file of the model, has matched its hash.
+
+    Each of several `ranks` checks a share: in a run that goes on as it was, the files that it wrote and will read.
+    """
     meta = read_meta(folder)
-    for name, expected in meta["files"].items():
-        if weights_only and not name.startswith("model-"):
-            continue
-        url = files.join(folder, name)
-        if not files.exists(url):
-            raise Damaged(f"{folder} is damaged: {name} is missing")
-        if _hash(files.read_bytes(url)) != expected:
-            raise Damaged(f"{folder} is damaged: {name} does not match its hash")
+    groups = ["model"] if weights_only else sorted({name.partition("-")[0] for name in meta["files"]})
+    for group in groups:
+        names = _files_of(meta, group)
+        for name in names[len(names) * rank // ranks : len(names) * (rank + 1) // ranks]:
+            url = files.join(folder, name)
+            if not files.exists(url):
+                raise Damaged(f"{folder} is damaged: {name} is missing")
+            if _hash_of_file(url) != meta["files"][name]:
+                raise Damaged(f"{folder} is damaged: {name} does not match its hash")
     return meta
+
+
+def _files_of(meta: dict[str, Any], group: str) -> list[str]:
+    return [name for name in meta["files"] if name.startswith(f"{group}-")]
+
+
+def _hash_of_file(url: str) -> str:
+    digest = hashlib.sha256()
+    with files.open_binary(url) as file:
+        while block := file.read(files.BLOCK):
+            digest.update(block)
+    return digest.hexdigest()
 
 
 def require_same(folder: str, meta: dict[str, Any], identity: Mapping[str, Any]) -> None:
@@ -172,12 +215,31 @@ def require_same(folder: str, meta: dict[str, Any], identity: Mapping[str, Any])
         )
 
 
+def listed(folder: str, group: str) -> dict[str, Stored]:
+    """The tensors of the group "model" or "optimizer", whatever the ranks that wrote them. Only headers are read."""
+    urls = [files.join(folder, name) for name in _files_of(read_meta(folder), group)]
+    pieces: dict[str, dict[int, Stored]] = {}  # by name and first row
+    with ThreadPoolExecutor(files.READERS) as pool:
+        for tensors in pool.map(tensorfiles.listed, urls):
+            for key, piece in tensors.items():
+                match = ROWS_KEY.fullmatch(key)
+                name, first_row = match.groups() if match else (key, 0)
+                pieces.setdefault(name, {})[int(first_row)] = piece
+    return {name: _joined([by_row[row] for row in sorted(by_row)]) for name, by_row in pieces.items()}
+
+
+def _joined(pieces: list[Stored]) -> Stored:
+    first = pieces[0]
+    if len(pieces) == 1:
+        return first
+    rows = sum(piece.shape[0] for piece in pieces)
+    return Stored(first.dtype, (rows, *first.shape[1:]), [extent for piece in pieces for extent in piece.extents])
+
+
 def read(folder: str, group: str) -> Iterator[tuple[str, Tensor]]:
-    """The named tensors of the group "model" or "optimizer", loaded one part at a time."""
-    for name in read_meta(folder)["files"]:
-        if name.startswith(f"{group}-"):
-            url = files.join(folder, name)
-            yield from safetensors.torch.load(files.read_bytes(url)).items()
+    """The whole tensors of the group "model" or "optimizer", by name, loaded one at a time."""
+    for name, stored in listed(folder, group).items():
+        yield name, stored.whole()
 
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -200,7 +262,7 @@ def prune(run: str, step: int, keep: int, milestone: int = 0) -> None:
     kept = 0
     for folder in folders[just_saved:]:
         is_recent = keep == 0 or (kept < keep and folder not in _found_damaged)
-        is_milestone = milestone and _step_of(folder) % milestone == 0
+        is_milestone = milestone and step_of(folder) % milestone == 0
         if is_committed(folder) and (is_recent or is_milestone):
             kept += 1
         else:
@@ -209,5 +271,5 @@ def prune(run: str, step: int, keep: int, milestone: int = 0) -> None:
 
 def remove_later(run: str, step: int) -> None:
     for folder in in_run(run):
-        if _step_of(folder) > step:
+        if step_of(folder) > step:
             remove(folder)

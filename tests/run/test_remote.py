@@ -19,6 +19,7 @@ from fsspec.asyn import AsyncFileSystem
 from fsspec.implementations.memory import MemoryFileSystem
 from harness import RECIPES, ROOT, Job, assert_identical, before_update, column, demo, evaluation, saved_steps
 
+import common
 from data import convert, shapes
 from data.batching.order import Order, generator
 from data.errors import UserError
@@ -115,6 +116,7 @@ def s3(tmp_path_factory, monkeypatch):
 def pause_at(at, path, step, optimizer):
     files.RETRY_DELAYS = (0.1, 0.2, 1.0)
     if step == at:
+        common.wait_for_saves()
         print("paused", flush=True)
         while not path.exists():
             time.sleep(0.01)
