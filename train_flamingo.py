@@ -57,6 +57,7 @@ if TYPE_CHECKING or not __package__:  # a plain file in a clone
         demo,
         evals,
         flags as flamingo_flags,
+        made_up,
         mpt,
         original,
         samples,
@@ -67,10 +68,10 @@ if TYPE_CHECKING or not __package__:  # a plain file in a clone
     from data.flamingo.streams import BatchBuilder, ModelInput, Stream, StreamKind
     from data.flamingo.watch import Watch
     from data.formats import files, images, text, weights
-    from data.grounded import demo as grounded_demo, evals as grounded_evals, original as covlm
+    from data.grounded import demo as grounded_demo, evals as grounded_evals, made_up as made_up_rows, original as covlm
     from data.grounded.batches import Regions, RowBuilder, Rows, row_builder, squash
     from data.grounded.samples import MAX_BOXES, MAX_OVERLAP, Marks, Style
-    from data.run import checkpoints, fields, flags
+    from data.run import checkpoints, costs, fields, flags
     from data.run.fields import fixed, inherited, option, per_start, pretrained, shape, source
     from data.run.kinds import Amount, BatchSize, Count, CountOrZero, Length, Share
 else:  # installed as nanorecipes
@@ -85,6 +86,7 @@ else:  # installed as nanorecipes
         demo,
         evals,
         flags as flamingo_flags,
+        made_up,
         mpt,
         original,
         samples,
@@ -95,10 +97,15 @@ else:  # installed as nanorecipes
     from .data.flamingo.streams import BatchBuilder, ModelInput, Stream, StreamKind
     from .data.flamingo.watch import Watch
     from .data.formats import files, images, text, weights
-    from .data.grounded import demo as grounded_demo, evals as grounded_evals, original as covlm
+    from .data.grounded import (
+        demo as grounded_demo,
+        evals as grounded_evals,
+        made_up as made_up_rows,
+        original as covlm,
+    )
     from .data.grounded.batches import Regions, RowBuilder, Rows, row_builder, squash
     from .data.grounded.samples import MAX_BOXES, MAX_OVERLAP, Marks, Style
-    from .data.run import checkpoints, fields, flags
+    from .data.run import checkpoints, costs, fields, flags
     from .data.run.fields import fixed, inherited, option, per_start, pretrained, shape, source
     from .data.run.kinds import Amount, BatchSize, Count, CountOrZero, Length, Share
 
@@ -128,6 +135,9 @@ class Config:
     restart: bool = per_start(False)  # take only the weights from --resume_from_checkpoint
     seed: int = fixed(42)  # * seed of the initial weights, the sample order and the demonstrations
     offline: bool = per_start(False)  # use local model files only, and keep wandb offline
+    dry_run: bool = per_start(False)  # * say what training would cost, and stop; needs no weights, data or GPU
+    world_size: CountOrZero = per_start(0)  # for --dry_run: the number of devices; default: the launcher's
+    output: str = per_start("")  # for --dry_run: a JSON file for its figures
 
     # Model. pretrained, shape, inherited: --init brings it along, and a run cannot change it
     arch: Literal["openflamingo", "grounded"] = shape("openflamingo")  # * grounded is CoVLM, with defaults of its own
@@ -267,10 +277,12 @@ class Config:
     # Hardware
     device: str = per_start("auto")  # * cuda, mps or cpu
     precision: Literal["auto", "fp32", "bf16", "fp16"] = per_start("auto")  # * auto: bf16 if the GPU has it, else fp32
+    keep_fp32: str = per_start("auto")  # lm, vision, all or none; auto: what a few rows show to fail in --precision
     parallel: Literal["ddp", "fsdp", "hybrid"] = per_start("ddp")  # * fsdp shards the model; hybrid, within each node
     zero2: bool = per_start(False)  # with fsdp or hybrid: keep parameters gathered until the backward pass
     gradient_checkpointing: bool = False  # * recompute each block in the backward pass, to save memory
     compile: bool = per_start(False)  # torch.compile each block
+    profile: bool = per_start(False)  # trace a few updates, and print the costliest operations
     dist_url: str = per_start("env://")  # where the ranks meet
     dist_backend: str = per_start("")  # torch.distributed's backend; default: nccl on GPUs, else gloo
     no_set_device_rank: bool = per_start(False)  # use device 0 in every process, where each sees only its own
@@ -413,6 +425,10 @@ class Bridge(nn.Module):
     def blocks(self) -> list[nn.Module]:
         """The repeated layers, each of which FSDP shards and --compile compiles by itself."""
         return [*repeated_layers(self.vision).layers, *repeated_layers(self.lm).layers]
+
+    def parts(self) -> dict[str, list[nn.Module]]:
+        """What can stay in fp32 while the rest does not, by its name in --keep_fp32."""
+        return {"lm": repeated_layers(self.lm).layers, "vision": [self.vision]}
 
     def own_weights(self) -> list[str]:
         """The tensors that the pretrained towers do not bring, and those of theirs that train."""
@@ -575,14 +591,15 @@ def train(cfg: Config, device: torch.device, stop: common.StopRequest) -> None:
     model, identity = build_model(cfg, start)
     identity.update(data_streams.fingerprints(DATA_STREAMS, streams))
     start.require_same(identity)
-    training: Callable[..., Any] = model.builder(cfg, streams, training=True)
+    training: Any = model.builder(cfg, streams, training=True)
 
-    parallel = common.parallelize(model, model.blocks(), cfg, device)  # DDP or FSDP
+    trial = common.Trial(training.first_rows, start, model.parts())  # checks that the model works in --precision
+    parallel = common.parallelize(model, model.blocks(), cfg, device, trial)  # DDP or FSDP
     optimizers = [make_optimizer(model, cfg)]
     also = [*model.own_weights(), *model.changed]
     saver = common.Checkpointer(cfg, model, optimizers, identity, also, milestone=cfg.skip_delete_pattern)
     progress = restore_run(start, saver, plan)  # step, positions in the data, loss scale, and every optimizer's state
-    del start  # it may hold a whole checkpoint
+    del start, trial  # they may hold a whole checkpoint
     say(common.summary(model, cfg, device))
     say(plan.summary())
 
@@ -618,7 +635,7 @@ def train(cfg: Config, device: torch.device, stop: common.StopRequest) -> None:
                 for optimizer in optimizers:
                     common.set_lr(optimizer, lr, peak=cfg.lr)
                     optimizer.step()
-            model.zero_grad()
+            common.zero_gradients(parallel)
             progress.advance(row, plan.taken(step), cfg.precision)
             keep_running_totals(row, progress)
             log.end_update(tallies, cfg.max_corrupt_rate)
@@ -967,8 +984,7 @@ def evaluate(cfg: Config, device: torch.device) -> dict[str, float]:
             raise UserError(f"nothing to evaluate: give one of --{', --'.join(choices)}")
         say(f"no held-out data was given: evaluating on --{' and --'.join(stream.flag for stream in streams)}")
     start = find_start(cfg)
-    model, _ = build_model(cfg, start)
-    model.to(device)
+    model = load_model(cfg, start, device)
     scores = {
         **start.step_score(),
         **held_out_loss(model, streams, cfg, device),
@@ -1020,9 +1036,8 @@ def sample(cfg: Config, device: torch.device) -> str:
     prompt, urls = sample_prompt(cfg)
     with blame("images"):
         shown = [images.read(url) for url in urls]
-    model, _ = build_model(cfg, find_start(cfg))
+    model = load_model(cfg, find_start(cfg), device)
     assert isinstance(model, Flamingo)
-    model.to(device)
     ids = model.vocabulary.encode(model.vocabulary.parse(prompt))
     max_new = cfg.max_new_tokens or 20
     if len(ids) + max_new > model.context:
@@ -1123,7 +1138,8 @@ class OpenClipTower(VisionTower):
         if ":" not in name and name not in open_clip.list_models():
             raise UserError(f"{name} is not a folder, a hub name (owner/model) or one of open_clip.list_models()")
         quick_gelu = bool(tag and open_clip.get_pretrained_cfg(name, tag).get("quick_gelu"))  # as OpenAI's were trained
-        clip = open_clip.create_model(name, tag or None, force_quick_gelu=quick_gelu, force_image_size=cfg.image_size)
+        loaded = {"device": "meta", "load_weights": False} if cfg.dry_run else {"pretrained": tag or None}
+        clip = open_clip.create_model(name, **loaded, force_quick_gelu=quick_gelu, force_image_size=cfg.image_size)
         visual = clip.visual
         visual.output_tokens = hasattr(visual, "transformer")  # timm's models and CLIP's ResNets lack that option
         visual.final_ln_after_pool = cfg.vision_tokens == "pre_ln"
@@ -1150,7 +1166,7 @@ class TransformersTower(VisionTower):
     def __init__(self, cfg: Config) -> None:
         from transformers import AutoModel
 
-        network = weights.pretrained(AutoModel, cfg.vision_encoder_path, **hub_options(cfg))
+        network = load_network(AutoModel, cfg.vision_encoder_path, cfg)
         network = getattr(network, "vision_model", network)  # CLIP and SigLIP come with a text tower
         if not hasattr(network.config, "patch_size") or hasattr(network.config, "num_detection_tokens"):
             kind = network.config.model_type
@@ -1183,7 +1199,8 @@ class SamTower(VisionTower):
         import timm
 
         size = {"vit_b": "base", "vit_l": "large", "vit_h": "huge"}[cfg.use_sam]
-        network = timm.create_model(f"samvit_{size}_patch16.sa1b", pretrained=bool(cfg.vision_encoder_pretrained))
+        has_weights = bool(cfg.vision_encoder_pretrained) and not cfg.dry_run
+        network = timm.create_model(f"samvit_{size}_patch16.sa1b", pretrained=has_weights)
         super().__init__(network, cfg.image_size or 256, crops.MEAN, crops.STD)
 
     def encode(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
@@ -1193,6 +1210,16 @@ class SamTower(VisionTower):
 
 def hub_options(cfg: Config) -> dict[str, bool]:
     return {"local_files_only": cfg.offline, "trust_remote_code": cfg.trust_remote_code}
+
+
+def load_network(auto_class: Any, name: str, cfg: Config) -> Any:
+    """A model of transformers. For --dry_run only its config is read."""
+    from transformers import AutoConfig
+
+    if not cfg.dry_run:
+        return weights.pretrained(auto_class, name, **hub_options(cfg))
+    config = AutoConfig.from_pretrained(name, **hub_options(cfg))
+    return auto_class.from_config(config, dtype=torch.float32, trust_remote_code=cfg.trust_remote_code)
 
 
 def load_vision_tower(cfg: Config) -> VisionTower:
@@ -1314,22 +1341,27 @@ def load_language_model(
     from transformers import AttentionInterface, AutoModelForCausalLM, AutoTokenizer
 
     AttentionInterface.register("packed", packed_attention)
-    options = hub_options(cfg)
     with blame("lm_path"), weights.loading(cfg.lm_path):
         mpt_config = mpt.config_of(cfg.lm_path, cfg.offline)
+        if mpt_config is None:
+            lm = load_network(AutoModelForCausalLM, cfg.lm_path, cfg)
+        elif cfg.dry_run:
+            lm = mpt_class()(mpt_config)
+        else:
+            lm = mpt.load(mpt_class(), cfg.lm_path, mpt_config, cfg.offline)
+        lm = text_part(lm).requires_grad_(False).eval()
+        if lm.config.model_type not in PACKABLE and not cfg.dry_run:
+            require_usable(lm, cfg.lm_path)
+
+    name = cfg.tokenizer_path or cfg.lm_path
+    options = hub_options(cfg)
     if mpt_config:
         options["trust_remote_code"] = False  # its own code fails under transformers 5
-    name = cfg.tokenizer_path or cfg.lm_path
     with blame("tokenizer_path" if cfg.tokenizer_path else "lm_path"), weights.loading(name):
-        vocabulary = add_tokens(AutoTokenizer.from_pretrained(name, **options))
-    with blame("lm_path"), weights.loading(cfg.lm_path):
-        if mpt_config:
-            lm = mpt.load(mpt_class(), cfg.lm_path, mpt_config, cfg.offline)
+        if cfg.dry_run and not made_up.has_tokenizer(name, cfg.offline):
+            vocabulary = add_tokens(made_up.tokenizer(lm.get_input_embeddings().num_embeddings))
         else:
-            lm = weights.pretrained(AutoModelForCausalLM, cfg.lm_path, **options)
-        lm = text_part(lm).requires_grad_(False).eval()
-        if lm.config.model_type not in PACKABLE:
-            require_usable(lm, cfg.lm_path)
+            vocabulary = add_tokens(AutoTokenizer.from_pretrained(name, **options))
     if vocabulary.pretrained_size > lm.get_input_embeddings().num_embeddings:
         raise UserError(f"--tokenizer_path: {name} has more tokens than {cfg.lm_path} has embeddings")
     return lm, vocabulary
@@ -1570,11 +1602,17 @@ def model_input(model: Bridge) -> ModelInput:
     return ModelInput(model.vocabulary, model.vision.size, model.packed, model.context)
 
 
+def load_towers(cfg: Config) -> tuple[VisionTower, PreTrainedModel, Any]:
+    """The two pretrained models, and the architecture's vocabulary."""
+    add_tokens: Any = functools.partial(marks_for, cfg) if cfg.arch == "grounded" else Vocabulary
+    lm, vocabulary = load_language_model(cfg, add_tokens)
+    return load_vision_tower(cfg), lm, vocabulary
+
+
 def build_model(cfg: Config, start: common.Start) -> tuple[Flamingo | Grounded, dict[str, Any]]:
     """The model with its starting weights, on the CPU, and what identifies its run."""
     is_grounded = cfg.arch == "grounded"
-    lm, vocabulary = load_language_model(cfg, functools.partial(marks_for, cfg) if is_grounded else Vocabulary)
-    vision = load_vision_tower(cfg)
+    vision, lm, vocabulary = load_towers(cfg)
     read_off = {}
     if start.theirs:
         read_off = covlm.settings(start.theirs.weights) if is_grounded else original.settings(start.theirs.weights)
@@ -1604,6 +1642,50 @@ def build_model(cfg: Config, start: common.Start) -> tuple[Flamingo | Grounded, 
         state, required = load_flamingo(model, start, cfg)
     model.changed = weights.load_weights(model, state, required, start.path, partial)
     return model, run_identity
+
+
+def made_up_batch(model: Flamingo | Grounded, shapes: dict[str, made_up.Shape]) -> Batch | Rows:
+    if isinstance(model, Grounded):
+        return made_up_rows.rows(model_input(model), model.style, model.grid**2, shapes)
+    return made_up.batch(model_input(model), shapes)
+
+
+def load_model(cfg: Config, start: common.Start, device: torch.device) -> Flamingo | Grounded:
+    """For the modes that do not train: the model on the device, in the precision that training gives it."""
+    model, _ = build_model(cfg, start)
+    patches = model.grid**2 if isinstance(model, Grounded) else 0
+    shape = made_up.Shape(rows=4, tokens=min(patches + 32, model.context), images=1)
+    trial = common.Trial(lambda: made_up_batch(model, {"laion": shape}), start, model.parts())
+    common.place(model, model.blocks(), cfg, device, trial)
+    return model
+
+
+def rehearsal(cfg: Config) -> costs.Rehearsal:
+    """For --dry_run: the model without weights, and passes whose rows are as long and as full as the flags allow."""
+    cfg.dry_run = True
+    with torch.device("meta"):
+        vision, lm, vocabulary = load_towers(cfg)
+        flamingo_flags.fill_in(cfg, {}, vocabulary, vision.size)
+        model = (Grounded if cfg.arch == "grounded" else Flamingo)(cfg, vision, lm, vocabulary)
+    plan = Plan(cfg, made_up.stream_names(cfg, DATA_STREAMS))
+    fullest = [loader.my_share(0, size, plan.accumulation - 1, plan.accumulation) for size in plan.sizes.values()]
+    passes = []
+    for request in [fullest] if model.packed else data_streams.one_at_a_time(fullest):
+        rows = dict(zip(plan.sizes, map(len, request)))
+        if isinstance(model, Grounded):
+            passes.append(made_up_batch(model, made_up_rows.largest(cfg, model.grid**2, rows)))
+        else:
+            passes.append(made_up_batch(model, made_up.largest(cfg, DATA_STREAMS, rows)))
+    return costs.Rehearsal(
+        model,
+        model.blocks(),
+        passes,
+        accumulation=plan.accumulation,
+        losses=lambda batch: model(batch, named=True),
+        optimizers=lambda: [make_optimizer(model, cfg)],
+        steps=plan.steps,
+        also_saved=model.own_weights(),
+    )
 
 
 def load_flamingo(model: Flamingo, start: common.Start, _: Config) -> tuple[dict[str, Tensor], list[str]]:
@@ -2517,9 +2599,8 @@ def sample_grounded(cfg: Config, device: torch.device) -> str:
     if len(shown) > 1 or not (shown or cfg.prompt):
         raise UserError("--mode sample takes one of --images, a --prompt, or both")
     image = shown[0] if shown else None
-    model, _ = build_model(cfg, find_start(cfg))
+    model = load_model(cfg, find_start(cfg), device)
     assert isinstance(model, Grounded)
-    model.to(device)
 
     prompt = TURN.replace("{question}", cfg.prompt) if cfg.instruct else cfg.prompt
     ids = model.vocabulary.parse_phrases(prompt, has_image=image is not None)
@@ -2645,6 +2726,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     with exit_on_user_error():
         cfg = parse_config(argv)
         demos = {demo.DEMO: demo.write_demo, grounded_demo.DEMO: grounded_demo.write_demo}
+        if cfg.dry_run:
+            return common.dry_run(cfg, demos, rehearsal)
         starting = common.started(
             cfg, demos, url=cfg.dist_url, backend=cfg.dist_backend, pin=not cfg.no_set_device_rank
         )

@@ -137,7 +137,7 @@ def check_config(cfg: AnyConfig, streams: Iterable[str]) -> None:
     for flag in ("eval_vqa", "eval_vqa_train"):
         if len(getattr(cfg, flag)) not in (0, 2):
             raise UserError(f"--{flag} takes two files: the questions, then the annotations")
-    if cfg.mode == "train":
+    if cfg.mode == "train" and not cfg.dry_run:
         _require_data(cfg, streams)
     if cfg.mode == "train" and cfg.save_checkpoints_to_wandb and not cfg.wandb:
         raise UserError("--save_checkpoints_to_wandb needs --wandb")

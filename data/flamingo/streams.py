@@ -231,6 +231,11 @@ class BatchBuilder:
         names = [stream.name for stream in self.streams]
         return self.reader.batch(samples, tally, names), tally
 
+    def first_rows(self) -> batches.Batch:
+        """A few samples of each stream, on which a precision is tried."""
+        batch, _ = self([range(4 if stream is self.streams[0] else 1) for stream in self.streams])
+        return batch
+
 
 class ModelInput(NamedTuple):
     """What the batches must fit."""

@@ -26,7 +26,9 @@ from ..formats import files, images
 from ..run.fields import AnyConfig
 from .samples import PREVISUAL, VISUAL, Marked, Query, Relation, Style, Writer
 
+AROUND_PATCHES = 3  # the start of the text, <image> and <endofimage>
 USUAL_CAPTION = 24  # tokens, for the default of --samples_per_row
+TRIAL_TOKENS = 512  # of each stream, on which a precision is tried
 
 
 class Regions(NamedTuple):
@@ -234,19 +236,30 @@ class RowBuilder:
         batch = lay_out(groups, self.size, self.writer.patches, self.writer.style.region_slots, self.packed, names)
         return batch, tally
 
+    def first_rows(self) -> Rows:
+        rows, _ = self([range(max(1, TRIAL_TOKENS // self.writer.limit)) for _ in self.streams])
+        return rows
+
+
+def captions_per_row(cfg: AnyConfig, patches: int) -> int:
+    """The sample positions from which a training row is packed."""
+    if cfg.single:
+        return 1
+    return cfg.samples_per_row or max(1, (cfg.max_length - 1) // (patches + AROUND_PATCHES + USUAL_CAPTION))
+
 
 def row_builder(
     cfg: AnyConfig, streams: list[Stream], model: ModelInput, style: Style, patches: int, training: bool
 ) -> RowBuilder:
     """`patches` is the number that an image has."""
-    opening = patches + 3  # with the start of the text, <image> and <endofimage>
+    opening = patches + AROUND_PATCHES
     if not opening + 1 < cfg.max_length <= model.context:
         raise UserError(f"--max_length must be above {opening + 1}, for an image, and at most the LM's {model.context}")
     limit = cfg.max_length - 1  # an end of text follows
     per_row = {"laion": 1, "pile": 1}
     names = [stream.name for stream in streams]
-    if training and "laion" in names and not cfg.single:
-        per_row["laion"] = cfg.samples_per_row or max(1, limit // (opening + USUAL_CAPTION))
+    if training and "laion" in names:
+        per_row["laion"] = captions_per_row(cfg, patches)
     if training and "pile" in names:
         per_row["pile"] = cfg.texts_per_row
     for stream in streams:
