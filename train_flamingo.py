@@ -1804,7 +1804,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "4b_instruct": dict(
         PUBLISHED, lm_path="togethercomputer/RedPajama-INCITE-Instruct-3B-v1", cross_attn_every_n_layers=2
     ),
-    "9b": dict(PUBLISHED, lm_path="anas-awadalla/mpt-7b", cross_attn_every_n_layers=4),
+    "9b": dict(PUBLISHED, lm_path="anas-awadalla/mpt-7b", cross_attn_every_n_layers=4, parallel="hybrid"),
 }
 
 # ---------------------------------------------------------------------------------------------------------------------
