@@ -213,7 +213,7 @@ def _pairs(reader: Reader, found: Iterable[records.Record], url: str, splits: Se
 def table_pairs(folder: str, table: str, image_column: str = "", text_column: str = "") -> list[Pair]:
     """From a table whose rows have an image's path in `folder`, and a caption or a list of captions."""
     reader = _caption_reader(image_column, text_column, folder)
-    return _pairs(reader, reader.file(table, counts_images=True), table)
+    return _pairs(reader, reader.file(table, names_unlisted=True), table)
 
 
 def sidecar_pairs(folder: str) -> list[Pair]:
@@ -227,7 +227,7 @@ def _folder_pairs(args: argparse.Namespace) -> list[Pair]:
     if not files.is_dir(args.source) and (args.captions or not files.exists(args.source)):
         raise UserError(f"{args.source} is not a folder")
     reader = _caption_reader(args.image_column, args.text_column, args.source if args.captions else "")
-    found = reader.file(args.captions, counts_images=True) if args.captions else reader.read(args.source)
+    found = reader.file(args.captions, names_unlisted=True) if args.captions else reader.read(args.source)
     return _pairs(reader, found, args.captions or args.source, getattr(args, "splits", ()))
 
 

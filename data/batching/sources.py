@@ -12,100 +12,29 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Callable, NamedTuple
 
 import numpy as np
 
 from ..errors import UserError, blame, some
-from ..formats import files, images, indexes, records
+from ..formats import files, indexes, records
 from ..formats.annotations import SPLITS, is_of_split
-from ..formats.fingerprints import short_hash
 from ..formats.reader import Reader, is_shards as is_shards
 from ..formats.records import CAPTION, IMAGE, LABEL, Record, Wanted
 from ..run.fields import AnyConfig
+from . import overview
+from .subsets import Source as Source
 
 OnRank0 = Callable[[Callable[[], Any]], Any]  # common.on_rank_0
 
 IMAGES = Wanted({"image": IMAGE})
 CAPTIONED = Wanted({"image": IMAGE, "caption": CAPTION})
 LABELLED = Wanted({"image": IMAGE, "label": LABEL})
-
-
-class Source:
-    """Some records of an index, in a fixed order."""
-
-    def __init__(self, index: indexes.Index, numbers: np.ndarray, merges: Source | None = None) -> None:
-        self.index = index
-        self.numbers = numbers  # of its records in the index
-        self.merges = merges  # after `by_image`: the source that has each image's captions
-        self.counts = [len(numbers)]  # for an Order, as of one shard
-        self.columns = index.summary.columns
-        self._by_group: tuple[np.ndarray, np.ndarray] | None = None  # the sorted groups, and their records' numbers
-
-    def __len__(self) -> int:
-        return len(self.numbers)
-
-    def __getitem__(self, number: int) -> Record:
-        record = self.index.record(self.numbers.item(number))
-        if self.merges is not None and record.captions:
-            record.values["caption"] = self.merges._captions_in(record.group)
-        return record
-
-    def __iter__(self) -> Iterator[Record]:
-        return map(self.__getitem__, range(len(self)))
-
-    def column(self, name: str) -> np.ndarray:
-        """One field of `indexes.ENTRY`, such as "group", for each record."""
-        return self.index.entries[name][self.numbers]
-
-    def take(self, numbers: Sequence[int] | np.ndarray) -> Source:
-        return Source(self.index, self.numbers[np.asarray(numbers, np.int64)], self.merges)
-
-    def by_image(self) -> Source:
-        """The first record of each image or prompt, with the captions of all its records."""
-        _, firsts = np.unique(self.column("group"), return_index=True)
-        return Source(self.index, self.numbers[np.sort(firsts)], self if self.merges is None else self.merges)
-
-    def captions_of(self, number: int) -> list[str]:
-        """All captions of one record's image."""
-        group = self.index.entries["group"].item(self.numbers.item(number))
-        return (self if self.merges is None else self.merges)._captions_in(group)
-
-    def _captions_in(self, group: int) -> list[str]:
-        if self._by_group is None:
-            groups = self.column("group")
-            order = groups.argsort(kind="stable")
-            self._by_group = groups[order], self.numbers[order]
-        groups, numbers = self._by_group
-        members = numbers[groups.searchsorted(group) : groups.searchsorted(group, "right")].tolist()
-        return [caption for number in members for caption in self.index.record(number, with_bytes=False).captions]
-
-    def label_counts(self) -> dict[str, int]:
-        """By class, in the order of their names; numbers go by their value."""
-        labels = self.column("label")
-        counts = np.bincount(labels[labels != indexes.NO_LABEL]).tolist()
-        present = {name: count for name, count in zip(self.index.summary.labels, counts) if count}
-        are_numbers = all(name.isdecimal() and len(name) < 20 for name in present)
-        return {name: present[name] for name in (sorted(present, key=int) if are_numbers else sorted(present))}
-
-    @property
-    def classes(self) -> list[str]:
-        return list(self.label_counts())
-
-    def ranges(self, places: Iterable[tuple[int, int]]) -> list[files.Range]:
-        """The remote reads that some records will need. A place is what `Order.locate` gives."""
-        if not self.index.summary.has_remote_files:
-            return []
-        found = [self.index.record(self.numbers.item(number), with_bytes=False) for _, number in places]
-        return [images.whole(url) for record in found for url in record.images if not files.is_local(url)]
-
-    def fingerprint(self) -> str:
-        """Follows the records' values, their order and their images' content, but not where the files lie."""
-        digests = [source.column("digest").tobytes() for source in (self, self.merges) if source is not None]
-        parts = [short_hash(b"".join(digests))]
-        parts += self.index.content_of_files(self.by_image().numbers) if self.index.summary.most_files else []
-        return f"{len(self)} records ({'; '.join(parts)})"
+ADVICE = {  # for a folder without a table, by the reason for which all its images are left out
+    "no caption": "put each caption in a .txt file beside its image, or all in a metadata.csv",
+    "no label": "sort the images into a folder for each class, or give a table with a label column",
+}
 
 
 class Data(NamedTuple):
@@ -145,9 +74,9 @@ def open_data(
         with blame("val_data"):
             whole, remarks = _open(cfg, wanted, on_rank_0, [val_path], is_training=False)
             val, which = _held_out_alone(whole, val_path, cfg.val_split)
-        lines += [f"held out: {_amount(val)} from {val_path}{which}", *_details(whole, val), *remarks]
+        lines += [f"held out: {overview.amount(val)} from {val_path}{which}", *overview.details(val), *remarks]
     if train and val:
-        lines += _overlap(train, val)
+        lines += overview.overlap(train, val)
     return Data(train, val, lines)
 
 
@@ -168,10 +97,7 @@ def of_items(items: Iterable[Any], wanted: Wanted) -> list[Record]:
     for number, item in enumerate(items):
         where = f"item {number + 1}"
         row = dict(item) if isinstance(item, Mapping) else {first_column: item}
-        try:
-            record = records.from_row(where, row, records.columns_in(row, wanted), os.path.expanduser)
-        except UserError as error:
-            record = Record(where, row, {}, [], error=f"bad row: {str(error).partition(': ')[2]}")
+        record = records.from_row(where, row, records.columns_in(row, wanted), os.path.expanduser, lenient=True)
         plain_row = json.loads(indexes.as_json({str(name): value for name, value in record.row.items()}))
         found.append(records.checked(record, wanted)._replace(row=plain_row, group=number))
     return found
@@ -198,41 +124,31 @@ def _open(
     if not files.is_whole(indexes.folder_of(found.name)):  # this machine has a cache of its own
         found = indexes.find(reader, paths)
     index = indexes.Index(indexes.folder_of(found.name))
-    _require_records(index, some(paths, 3), wanted, found.remarks)
-
+    source = Source(index, np.arange(len(index.entries)))
     remarks = found.remarks.splitlines()
-    for role in named.keys() - index.summary.columns.keys() if is_training and not wanted.reader else []:
-        if index.summary.columns:
-            raise UserError(f"--{flags[role]}: {paths[0]} has no column {named[role]}")
-        remarks.append(f"note: --{flags[role]} had no effect, since {paths[0]} has no table with such a column")
-    return Source(index, np.arange(len(index.entries))), remarks
+    _require_records(source, some(paths, 3), remarks)
+
+    for role, name in named.items():
+        if is_training and role not in source.columns and not wanted.reader:
+            if source.columns:
+                raise UserError(f"--{flags[role]}: {paths[0]} has no column {name}")
+            remarks.append(f"note: --{flags[role]} had no effect, since {paths[0]} has no table with such a column")
+    return source, remarks
 
 
 def _as_path(url: str) -> str:
     return os.path.expanduser(url[len("file://") :] if url.startswith("file://") else url)
 
 
-def _require_records(index: indexes.Index, path: str, wanted: Wanted, remarks: str) -> None:
-    left_out = index.summary.left_out
+def _require_records(source: Source, path: str, remarks: list[str]) -> None:
+    left_out = source.index.summary.left_out
     missing, example = left_out.get("missing image", [0, ""])
-    if missing > len(index.entries):
+    if missing > len(source):
         raise UserError(f"most rows lack their image, such as {example}; give the images' folder with --image_root")
-    if len(index.entries):
-        return
-    advice = {
-        "no caption": "put each caption in a .txt file beside its image, or all in a metadata.csv",
-        "no label": "sort the images into a folder for each class, or give a table with a label column",
-    }
-    reasons = [
-        *_left_out(index),
-        *(advice[reason] for reason in advice if reason in left_out and not index.summary.columns),
-    ]
-    nothing = "it has no images or rows" if "image" in wanted.roles else "it has no rows"
-    raise UserError(
-        "\n".join(
-            filter(None, [f"nothing usable in {path}: {'; '.join(reasons) or nothing}", remarks.partition("\n")[0]])
-        )
-    )
+    if not len(source):
+        advice = [ADVICE[reason] for reason in ADVICE if reason in left_out and not source.columns]
+        reasons = "; ".join([*overview.left_out(source), *advice]) or "it has no images or rows that are read"
+        raise UserError("\n".join([f"nothing usable in {path}: {reasons}", *remarks[:1]]))
 
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -248,17 +164,12 @@ def _in_splits(whole: Source, names: Sequence[str]) -> Source:
     return whole.take(np.flatnonzero(np.isin(whole.column("split"), places)))
 
 
-def _listed(whole: Source, names: Sequence[str]) -> str:
-    counts = dict(zip(whole.index.summary.splits, np.bincount(whole.column("split")).tolist()))
-    return some([f"{name or 'no split'} ({counts[name]:,})" for name in names])
-
-
 def _asked_for(whole: Source, path: str, split: str) -> list[str]:
     """The splits that --val_split means. An exact name chooses between such as val and dev."""
     present = whole.index.summary.splits
     found = [split] if split in present else _splits_like(whole, split)
     if not found:
-        instead = f"only {_listed(whole, present)}" if any(present) else "nor any other; use --val_fraction"
+        instead = f"only {overview.splits(whole, present)}" if any(present) else "nor any other; use --val_fraction"
         raise UserError(f"--val_split: {path} has no split {split}, {instead}")
     return found
 
@@ -276,7 +187,8 @@ def _training_and_held_out(
         for_training = [name for name in present if name.lower() not in SPLITS or len(present) == 1]
     for_training = [name for name in for_training if name not in for_val]
     if not for_training:
-        raise UserError(f"{path} leaves no split to train on: it has {_listed(whole, present)}. Name one's files alone")
+        listed = overview.splits(whole, present)
+        raise UserError(f"{path} leaves no split to train on: it has {listed}. Name the files of one split alone")
 
     train = _in_splits(whole, for_training)
     val = None
@@ -284,20 +196,20 @@ def _training_and_held_out(
     if holds_out and for_val:
         val = _in_splits(whole, for_val)
         used = for_training + for_val
-        held_out = f"held out: {_amount(val)}, its split {some(for_val)}"
+        held_out = f"held out: {overview.amount(val)}, its split {some(for_val)}"
         if cfg.val_fraction:
             held_out += "; --val_fraction is not used, since the data brings this split"
     elif holds_out and cfg.val_fraction:
         train, val = _by_fraction(train, cfg.val_fraction, on_rank_0)
-        held_out = f"held out: {_amount(val)}, by --val_fraction {cfg.val_fraction:g}"
+        held_out = f"held out: {overview.amount(val)}, by --val_fraction {cfg.val_fraction:g}"
     else:
         held_out = "held out: nothing; --val_fraction 0.1 would keep a tenth for evaluation" if holds_out else ""
 
     which = f", split {some([name or 'none' for name in for_training])}" if len(present) > 1 else ""
-    lines = [f"training: {_amount(train)} from {path}{which}", *_details(whole, train)]
+    lines = [f"training: {overview.amount(train)} from {path}{which}", *overview.details(train)]
     unused = [name for name in present if name not in used]
     if unused:
-        lines.append(f"  splits not used: {_listed(whole, unused)}")
+        lines.append(f"  splits not used: {overview.splits(whole, unused)}")
     return train, val, [*lines, *remarks, *filter(None, [held_out])]
 
 
@@ -305,7 +217,7 @@ def _by_fraction(source: Source, fraction: float, on_rank_0: OnRank0) -> tuple[S
     is_held_out = on_rank_0(lambda: source.index.lots()[source.numbers] < fraction)
     if is_held_out.all() or not is_held_out.any():
         share, change = ("all", "lower") if is_held_out.any() else ("none", "raise")
-        raise UserError(f"--val_fraction {fraction:g} holds out {share} of {_amount(source)}; {change} it")
+        raise UserError(f"--val_fraction {fraction:g} holds out {share} of {overview.amount(source)}; {change} it")
     return source.take(np.flatnonzero(~is_held_out)), source.take(np.flatnonzero(is_held_out))
 
 
@@ -316,48 +228,3 @@ def _held_out_alone(whole: Source, path: str, split: str) -> tuple[Source, str]:
         return whole, ""
     chosen = _asked_for(whole, path, split) if split else _splits_like(whole, "val") or _splits_like(whole, "test")
     return _in_splits(whole, chosen or present), f", split {some([name or 'none' for name in chosen or present])}"
-
-
-# ---------------------------------------------------------------------------------------------------------------------
-# Saying what was read
-
-
-def _counted(count: int, thing: str) -> str:
-    return f"{count:,} {thing}{'s' * (count != 1)}"
-
-
-def _kind(source: Source) -> str:
-    """What its groups are."""
-    return "image" if source.index.record(source.numbers.item(0), with_bytes=False).images else "prompt"
-
-
-def _amount(source: Source) -> str:
-    groups = len(np.unique(source.column("group")))
-    if groups == len(source):
-        return _counted(groups, "image" if _kind(source) == "image" else "record")
-    return f"{_counted(len(source), 'record')} of {_counted(groups, _kind(source))}"
-
-
-def _left_out(index: indexes.Index) -> list[str]:
-    reasons = index.summary.left_out.items()
-    return [f"left out {count:,} ({reason}), such as {example}" for reason, (count, example) in reasons]
-
-
-def _details(whole: Source, part: Source) -> list[str]:
-    lines = []
-    if whole.columns:
-        lines.append("columns: " + ", ".join(f"{role} = {name}" for role, name in whole.columns.items()))
-    if counts := part.label_counts():
-        lines.append(
-            f"classes: {len(counts):,}; " + some([f"{name} ({count:,})" for name, count in counts.items()], 10)
-        )
-    return [f"  {line}" for line in [*lines, *_left_out(whole.index)]]
-
-
-def _overlap(train: Source, val: Source) -> list[str]:
-    shared = np.flatnonzero(np.isin(val.column("group"), train.column("group")))
-    if not len(shared):
-        return []
-    example = val[shared.item(0)].where
-    problem = f"{len(shared):,} of the {len(val):,} held-out records have their {_kind(val)} in the training data too"
-    return [f"warning: {problem}, such as {example}"]

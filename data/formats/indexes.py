@@ -12,6 +12,7 @@ An index is a folder that is named after its content:
 from __future__ import annotations
 
 import hashlib
+import inspect
 import io
 import itertools
 import json
@@ -98,7 +99,7 @@ def folder_of(name: str) -> Path:
 def find(reader: Reader, paths: Sequence[str]) -> Found:
     """The index of what `reader` makes of these paths. It is built unless the cache has one that is up to date."""
     named = [named_by(path) for path in paths]  # a pattern may match other files than last time
-    request = [os.getcwd(), paths, named, reader.wanted, reader.image_root, reader.for_inputs]
+    request = [os.getcwd(), paths, named, reader.wanted, reader.image_root, reader.for_inputs, _code_of(reader)]
     note = folder_of(hashlib.sha256(ascii(request).encode()).hexdigest()[:32] + ".json")
     with suppress(OSError, ValueError, TypeError):
         found = Found(*json.loads(note.read_text()))
@@ -107,6 +108,15 @@ def find(reader: Reader, paths: Sequence[str]) -> Found:
     found = _build(reader, paths)
     files.write_bytes(str(note), json.dumps(found).encode())
     return found
+
+
+def _code_of(reader: Reader) -> str:
+    """Stands for the code that makes the records, so that an edit to it takes effect."""
+    paths = sorted(Path(__file__).parent.glob("*.py"))
+    if reader.wanted.reader:
+        own = reader.wanted.reader
+        paths.append(Path(inspect.getfile(own if inspect.isroutine(own) else type(own))))
+    return fingerprints.short_hash(b"".join(path.read_bytes() for path in paths if path.is_file()))
 
 
 def _version(url: str) -> bytes:

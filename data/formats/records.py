@@ -12,8 +12,12 @@ These roles have a meaning here, and any other is passed on as the file has it:
 
 from __future__ import annotations
 
+import ast
+import json
 import os
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from PIL import Image
@@ -33,6 +37,9 @@ PROMPT = ("prompt",)
 CHAT = ("conversations", "messages", "conversation")
 BOXES = ("boxes",)
 SPLIT = ("split",)
+
+QUOTED = r"""(?:"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*')"""
+LIST_OF_TEXTS = re.compile(rf"\[\s*(?:(?:{QUOTED})[,\s]*)*\]")
 
 
 class Wanted(NamedTuple):
@@ -133,26 +140,52 @@ def checked(record: Record, wanted: Wanted) -> Record:
     return record._replace(error=f"no {' or '.join(absent)}") if absent and not record.error else record
 
 
-def from_row(where: str, row: dict[str, Any], columns: Mapping[str, str], find: Callable[[str], str]) -> Record:
-    """`columns` are those of `columns_in`, and `find` gives the URL for an image's name."""
-    values = {}
-    found = []
-    for role, name in columns.items():
-        value = row[name]
-        if role == "image":
-            found = [find(image) if isinstance(image, str) else image for image in _images_in(value, where)]
-            row = {**row, name: _without_pixels(value)}
-            continue
-        if role == "caption":
-            value = _captions_in(value, where)
-        elif role == "label":
-            value = _label_in(value, where)
-        if not is_empty(value.strip() if isinstance(value, str) else value):
-            values[role] = value
-    return Record(where, row, values, found)
+def from_row(
+    where: str,
+    row: dict[str, Any],
+    columns: Mapping[str, str],
+    find: Callable[[str], str],
+    split: str = "",
+    lenient: bool = False,
+) -> Record:
+    """`columns` are those of `columns_in`, and `find` gives the URL for an image's name.
+
+    With `lenient`, a value of the wrong kind gives a record with an error.
+    """
+    name = columns.get("image")
+    own = {**row, name: _without_pixels(row[name])} if name else row
+    try:
+        found = [find(image) if isinstance(image, str) else image for image in _images_in(row.get(name or ""), where)]
+        values = {role: _value_in(row[name], role, where) for role, name in columns.items() if role != "image"}
+    except UserError as error:
+        if not lenient:
+            raise
+        return Record(where, own, {}, [], split, "bad row: " + str(error).replace(f"{where}: ", "", 1))
+    return Record(where, own, {role: value for role, value in values.items() if value is not None}, found, split)
+
+
+def _value_in(cell: Any, role: str, where: str) -> Any:
+    """None if it is empty."""
+    if role == "caption":
+        cell = _captions_in(unfolded(cell), where)
+    elif role == "label":
+        cell = _label_in(cell, where)
+    return None if is_empty(cell.strip() if isinstance(cell, str) else cell) else cell
+
+
+def unfolded(cell: Any) -> Any:
+    """A list of texts, if that is what a CSV's cell spells as JSON, Python or numpy do. Otherwise the cell."""
+    if not (isinstance(cell, str) and cell.startswith("[") and LIST_OF_TEXTS.fullmatch(cell)):
+        return cell
+    with suppress(ValueError):
+        return json.loads(cell)
+    with suppress(ValueError, SyntaxError):
+        return [ast.literal_eval(quoted) for quoted in re.findall(QUOTED, cell)]
+    return cell
 
 
 def _images_in(value: Any, where: str) -> list[Any]:
+    value = unfolded(value)
     if isinstance(value, list):
         return [image for part in value for image in _images_in(part, where)]
     if isinstance(value, dict):  # as Hugging Face's datasets write an image
