@@ -1,6 +1,8 @@
 """MAE: pre-train a vision transformer to fill in hidden patches, on IPUs, GPUs or a CPU. Then fine-tune or probe it.
 
     python train_mae_ipu.py                                                  # the demo: no network, no files
+    python train_mae_ipu.py --task finetune --init facebook/vit-mae-base --train_data photos/ --val_fraction 0.1
+    python train_mae_ipu.py --mode predict --init runs/mae-finetune-photos --inputs new/ --output classes.csv
     torchrun --nproc_per_node 8 train_mae_ipu.py --preset base --data_path imagenet/
     python train_mae_ipu.py --config vit_base_pod16 --data_path imagenet/    # with the Poplar SDK
 
@@ -14,7 +16,7 @@ Map of this file, which runs on Python 3.8 (data/mae/ reads and writes the files
     Model        the mask, Block, Encoder; MaskedAutoencoder and Classifier, each with its loss terms
     Optimizer    weight decay and layer decay
     train        the loop, for GPUs and CPUs
-    Evaluation, sampling and export
+    Evaluation; sampling, answers and export
     Details      the position table, LARS, Plan, building the model, the start and the end of a run
     Presets
     Part two     IPUs: the pipeline, PopTorch's options, train_on_ipus
@@ -48,29 +50,29 @@ from torch import Tensor, nn
 if TYPE_CHECKING or not __package__:  # a plain file in a clone
     import common
     from data import former, shapes
-    from data.batching import loader
+    from data.batching import loader, sources
     from data.batching.crops import MEAN, STD
     from data.batching.order import Tally, generator
     from data.console import rank, say, world_size
     from data.errors import UserError, exit_on_user_error, first_line
     from data.formats import files, vit, weights
-    from data.mae import batches, classes, demo, evals, flags as mae_flags, original
+    from data.mae import batches, classes, demo, evals, export as layouts, flags as mae_flags, original, sets, watch
     from data.mae.batches import Batch, Data, Views
-    from data.run import checkpoints, fields, flags, metrics, pictures
+    from data.run import answers, checkpoints, costs, fields, flags, metrics, pictures, predictor
     from data.run.fields import fixed, inherited, option, per_start, shape, source
     from data.run.kinds import Amount, BatchSize, Count, CountOrZero, Share
 else:  # installed as nanorecipes
     from . import common
     from .data import former, shapes
-    from .data.batching import loader
+    from .data.batching import loader, sources
     from .data.batching.crops import MEAN, STD
     from .data.batching.order import Tally, generator
     from .data.console import rank, say, world_size
     from .data.errors import UserError, exit_on_user_error, first_line
     from .data.formats import files, vit, weights
-    from .data.mae import batches, classes, demo, evals, flags as mae_flags, original
+    from .data.mae import batches, classes, demo, evals, export as layouts, flags as mae_flags, original, sets, watch
     from .data.mae.batches import Batch, Data, Views
-    from .data.run import checkpoints, fields, flags, metrics, pictures
+    from .data.run import answers, checkpoints, costs, fields, flags, metrics, pictures, predictor
     from .data.run.fields import fixed, inherited, option, per_start, shape, source
     from .data.run.kinds import Amount, BatchSize, Count, CountOrZero, Share
 
@@ -88,7 +90,7 @@ class Config:
     # The run. per_start: never taken over from a checkpoint. fixed: a run cannot change it
     preset: str = ""  # * named settings; --config and flags win over them
     config: str = per_start("")  # * a YAML file of flags, a preset's name, or a section as in configs.yml:NAME
-    mode: Literal["train", "eval", "sample", "export"] = per_start("train")  # * what to do
+    mode: Literal["train", "eval", "sample", "predict", "embed", "export"] = per_start("train")  # * what to do
     task: Literal["pretrain", "finetune", "probe"] = fixed("pretrain")  # * probe: a linear head on a frozen encoder
     out_dir: str = per_start("")  # * folder or URL, resumed if it has a checkpoint; default: one in runs/
     init: str = per_start("")  # * starting weights: a run of ours, a file of Graphcore's or Meta's, or a ViTMAE
@@ -96,6 +98,8 @@ class Config:
     resume_from_checkpoint: str = per_start("")  # a run or a file to go on from, with its optimizer and its step
     seed: int = fixed(0)  # * seed of the initial weights, the sample order, the crops and the masks
     offline: bool = per_start(False)  # use local model files only, and keep wandb offline
+    dry_run: bool = per_start(False)  # * say what training would cost, and stop; needs no weights, data or GPU
+    world_size: CountOrZero = per_start(0)  # for --dry_run: the number of devices; default: the launcher's
 
     # Model. shape: --init brings it along, and a run cannot change it. inherited: a new run may give another value
     model: str = ""  # * the sizes of mae_vit_base_patch16, mae_vit_large_patch16 or mae_vit_huge_patch14
@@ -111,14 +115,21 @@ class Config:
     gelu_type: Literal["erf", "tanh"] = inherited("erf")  # the exact or the approximate GELU
     mask_ratio: float = inherited(0.75, only="pretrain")  # * share of the patches that is hidden
     norm_pix_loss: bool = inherited(False, only="pretrain")  # * standardise each patch that is to be predicted
-    nb_classes: CountOrZero = fixed(0, only="finetune probe")  # * number of classes; 0 counts the folders, or is 1000
-    class_names: list[str] = option([], only="finetune probe")  # in the order of their numbers; default: the folders
+    nb_classes: CountOrZero = fixed(0, only="finetune probe")  # number of classes; 0 counts them, or is 1000
+    class_names: list[str] = option([], only="finetune probe")  # in the order of their numbers; default: sorted
     global_pool: bool = fixed(True, only="finetune probe")  # classify the mean patch, not the class token; probe: off
     drop_path: Share = fixed(0.1, only="finetune")  # chance of skipping a branch of the last block; less further down
 
     # Data. source: names data
-    data_path: str = source("")  # * a folder with train/ and val/, each of images or shards; or the training data
-    val_path: str = source("")  # * held-out images; default: val/, valid/, validation/ or dev/ in --data_path
+    train_data: str = source("")  # * your images, read in place: a folder, a table or shards; sub-folders are classes
+    val_data: str = source("")  # * held-out images; default: the validation split of --train_data, if it has one
+    val_split: str = ""  # the split to hold out, such as test; default: val, valid, validation or dev
+    val_fraction: Amount = fixed(0.0, below=1)  # * the share of --train_data to hold out, if it has no validation split
+    image_root: str = ""  # * the folder where a table's image paths start; default: the table's own
+    image_column: str = ""  # a table's column of images; default: file_name, image, image_path, path and the like
+    label_column: str = ""  # * a table's column of classes; default: label, class or category
+    data_path: str = source("")  # the originals' flag: a folder with train/ and val/, each of images or shards
+    val_path: str = source("")  # held-out images in a folder or in shards, in place of that val/
     generated_data: bool = source(False)  # train on random pixels, to time the model without a disk
     crop_scale: Share = fixed(0.2, least=0.01)  # least share of an image's area in a crop; finetune, probe: 0.08
     centre_crop: Share | None = option(None, least=0.01)  # share of the short side to evaluate; 0.875, or 1 above 224
@@ -149,16 +160,19 @@ class Config:
     blr: Amount = 1e-3  # * peak learning rate at a global batch of 256; finetune: 5e-4, probe: 0.1
     min_lr: Amount = 0.0  # learning rate at the end of the cosine schedule; finetune: 1e-6
     warmup_epochs: Amount = 40  # * epochs of linear warm-up from 0; finetune: 5, probe: 10
+    warmup_share: Share | None = None  # the warm-up's share of the whole run, in place of --warmup_epochs
     warmup_steps: CountOrZero | None = None  # updates of linear warm-up; default: from --warmup_epochs
     weight_decay: Amount = 0.05  # weight decay, which spares biases and norms; probe: 0
     layer_decay: Amount = option(0.65, only="finetune")  # each layer's rate is this share of the rate of the next
     clip: Amount = 0.0  # largest gradient norm; 0 for no limit
 
-    # Evaluation and sampling
+    # Evaluation and answers
     eval_samples: CountOrZero = 0  # * evaluate at most this many held-out images; 0 for all
     eval_batch_size: BatchSize = 32  # held-out images in a forward pass
     knn_samples: CountOrZero = option(5000, only="pretrain")  # training images for the k-NN accuracy; 0 for no k-NN
-    images: list[str] = per_start([])  # * image files for --mode sample; default: held-out images
+    images: list[str] = per_start([])  # image files for --mode sample; default: held-out images
+    inputs: str = per_start("")  # * for predict and embed: an image, a folder, a table or shards
+    output: str = per_start("")  # * .jsonl, .csv or .parquet for predict; .safetensors for embed; .json for --dry_run
 
     # Logging and checkpoints
     log_every: CountOrZero = 10  # * updates between rows of metrics.jsonl
@@ -176,10 +190,12 @@ class Config:
     # Hardware
     device: str = per_start("auto")  # * cuda, mps or cpu, which are detected; or ipu
     precision: Literal["auto", "fp32", "bf16", "fp16"] = per_start("auto")  # * auto: bf16 if the GPU has it, else fp32
+    keep_fp32: str = per_start("auto")  # all or none; auto: all if a few images show that --precision fails
     parallel: Literal["ddp", "fsdp", "hybrid"] = per_start("ddp")  # * fsdp shards the model; hybrid, within each node
     zero2: bool = per_start(False)  # with fsdp or hybrid: keep parameters gathered until the backward pass
     gradient_checkpointing: bool = False  # * recompute each block in the backward pass, to save memory
     compile: bool = per_start(False)  # torch.compile each block
+    profile: bool = per_start(False)  # trace a few updates, and print the costliest operations
     dist_url: str = per_start("env://")  # the URL at which the ranks meet
 
     # IPUs
@@ -415,7 +431,7 @@ class MaskedAutoencoder(Encoder):
         }
 
     def features(self, pixels: Tensor) -> Tensor:
-        """(B, D): the mean patch token of whole images, for the k-NN accuracy."""
+        """(B, D): the mean patch token of whole images, for the k-NN accuracy and for --mode embed."""
         x = self.norm(self.encode(self.patches(pixels), self.pos_embed[:, 1:]))
         return x[:, 1:].mean(1)
 
@@ -448,10 +464,13 @@ class Classifier(Encoder):
             part.eval()
         return self
 
-    def logits(self, pixels: Tensor) -> Tensor:
+    def features(self, pixels: Tensor) -> Tensor:
+        """(B, D): what the head reads, and what --mode embed writes."""
         x = self.encode(self.patches(pixels), self.pos_embed[:, 1:])  # (B, 1 + L, D)
-        pooled = self.fc_norm(x[:, 1:].mean(1)) if self.global_pool else self.norm(x[:, 0])  # (B, D)
-        return self.head(pooled).float()  # (B, C)
+        return self.fc_norm(x[:, 1:].mean(1)) if self.global_pool else self.norm(x[:, 0])
+
+    def logits(self, pixels: Tensor) -> Tensor:
+        return self.head(self.features(pixels)).float()  # (B, C)
 
     def losses(self, pixels: Tensor, targets: Tensor) -> dict[str, common.Term]:
         """The loss terms. `targets` (B, C) are probabilities, since mixup and smoothing spread a label out."""
@@ -469,10 +488,15 @@ class Classifier(Encoder):
     def scores(self, batch: Batch) -> dict[str, Tensor]:
         """For each held-out image: the loss, and whether its class is the first guess, or among the first five."""
         logits = self.logits(batch.images)
-        guesses = logits.topk(min(5, logits.shape[1])).indices  # (B, 5)
+        guesses = best_five(logits)  # (B, 5)
         is_right = guesses == batch.labels[:, None]
         loss = F.cross_entropy(logits, batch.labels, reduction="none")
-        return {"loss": loss, "top1": is_right[:, 0], "top5": is_right.any(1)}
+        return {"loss": loss, "top1": is_right[:, 0], "top5": is_right.any(1), "guesses": guesses[:, 0]}
+
+
+def best_five(logits: Tensor) -> Tensor:
+    """The likeliest classes. Logits in bf16 are often equal, and the lower number then wins on every device."""
+    return logits.sort(dim=1, descending=True, stable=True).indices[:, :5]
 
 
 Model = Union[MaskedAutoencoder, Classifier]
@@ -532,7 +556,8 @@ def train(cfg: Config, device: torch.device, stop: common.StopRequest) -> None:
     start.require_same(identity)
     model = build_model(cfg, start)
 
-    parallel = common.parallelize(model, model.all_blocks(), cfg, device)  # DDP or FSDP
+    trial = trial_of(model, training.first_images, start)  # checks that the model works in --precision
+    parallel = common.parallelize(model, model.all_blocks(), cfg, device, trial, fixed_shapes=True)  # DDP or FSDP
     optimizers = [make_optimizer(model, cfg)]
     saver = common.Checkpointer(cfg, model, optimizers, identity, also=model.state_dict())
     if start.resume and start.meta:
@@ -545,7 +570,7 @@ def train(cfg: Config, device: torch.device, stop: common.StopRequest) -> None:
     validation: dict[str, float] = {}
     requests = plan.requests(progress.step, progress.positions["train"])
     loading = loader.updates(training.with_tally, requests, plan.accumulation, cfg.workers, device)
-    with loading as updates, open_log(cfg, plan, progress) as log:
+    with loading as updates, open_log(cfg, plan, progress, training) as log:
         for step in range(progress.step, plan.steps):
             micro_batches, tallies = log.wait_for(updates)  # tallies count the samples that were read or replaced
             common.seed_step(cfg.seed, step)
@@ -572,7 +597,7 @@ def train(cfg: Config, device: torch.device, stop: common.StopRequest) -> None:
                 for optimizer in optimizers:
                     common.set_lr(optimizer, lr, peak=plan.peak)
                     optimizer.step()
-            model.zero_grad()
+            common.zero_gradients(parallel)
             progress.advance(row, {"train": plan.size}, cfg.precision)
             log.end_update(tallies, cfg.max_corrupt_rate)
 
@@ -646,21 +671,30 @@ def held_out_scores(model: Model, data: Data, cfg: Config, device: torch.device)
         scores["top1_chance"] = evals.commonest_share(held_out["labels"])
     for note in tally.notes:
         say(f"warning: left out a corrupt held-out image ({note})")
-    return {**scores, **tally.counts}
+    return evals.with_classes({**scores, **tally.counts}, held_out, cfg)
+
+
+def report(step: dict[str, float], scores: dict[str, float], cfg: Config) -> None:
+    """Print the scores and write eval.json; for a classifier with each class's accuracy, and a confusion picture."""
+    reported = {**step, **scores}
+    common.report(cfg.out_dir, reported)
+    confusion = scores.confusion if isinstance(scores, evals.Scores) else None
+    if confusion:
+        common.on_rank_0(lambda: evals.report_classes(cfg.out_dir, reported, confusion))
 
 
 def evaluate(cfg: Config, device: torch.device) -> dict[str, float]:
     needs_voters = cfg.task == "pretrain" and cfg.knn_samples > 0
     data = evals.with_held_out(open_data(cfg, training=needs_voters), cfg)
     start = find_start(cfg)
-    model = build_model(cfg, start).to(device)
-    scores = {**start.step_score(), **held_out_scores(model, data, cfg, device)}
-    common.report(cfg.out_dir, scores)
-    return scores
+    model = load_model(cfg, start, device)
+    scores = held_out_scores(model, data, cfg, device)
+    report(start.step_score(), scores, cfg)
+    return {**start.step_score(), **scores}
 
 
 # ---------------------------------------------------------------------------------------------------------------------
-# Sampling and export
+# Sampling, answers and export
 
 
 def reconstructions(model: MaskedAutoencoder, pixels: Tensor, cfg: Config) -> list[tuple[Tensor, str]]:
@@ -688,14 +722,17 @@ def reconstructions(model: MaskedAutoencoder, pixels: Tensor, cfg: Config) -> li
     return cells
 
 
+def classify(model: Classifier, pixels: Tensor, cfg: Config) -> list[dict[str, Any]]:
+    """For each image, the likeliest class as "prediction", and the probabilities of the best five as "scores"."""
+    logits = model.logits(pixels)  # (B, C)
+    guesses = best_five(logits)  # (B, 5)
+    return evals.answer_rows(guesses, logits.softmax(-1).gather(1, guesses), cfg.class_names)
+
+
 def predictions(model: Classifier, pixels: Tensor, cfg: Config) -> list[tuple[Tensor, str]]:
     """Each image, labelled with its likeliest class."""
-    chances, numbers = model.logits(pixels).softmax(-1).max(-1)
-    cells = []
-    for image, number, chance in zip(pixels, numbers.tolist(), chances.tolist()):
-        name = cfg.class_names[number] if number < len(cfg.class_names) else f"class {number}"
-        cells.append((image, f"{name} ({chance:.0%})"))
-    return cells
+    labels = [f"{row['prediction']} ({max(row['scores'].values()):.0%})" for row in classify(model, pixels, cfg)]
+    return list(zip(pixels, labels))
 
 
 def draw(model: Model, pixels: Tensor, cfg: Config, device: torch.device) -> list[str]:
@@ -716,7 +753,7 @@ def draw(model: Model, pixels: Tensor, cfg: Config, device: torch.device) -> lis
 def sample(cfg: Config, device: torch.device) -> None:
     """Draw the picture for --images, or else for some held-out images. A classifier also prints its answers."""
     pixels = evals.named_images(cfg) if cfg.images else evals.some_images(open_data(cfg, training=False))
-    model = build_model(cfg, find_start(cfg)).to(device)
+    model = load_model(cfg, find_start(cfg), device)
     labels = draw(model, pixels, cfg, device)
     if cfg.task != "pretrain":
         names = cfg.images or range(1, len(labels) + 1)
@@ -724,15 +761,50 @@ def sample(cfg: Config, device: torch.device) -> None:
             say(f"{name}: {label}")
 
 
+def answerers(cfg: Config, device: torch.device) -> tuple[answers.Answerer | None, answers.Answerer]:
+    """What gives the rows of --mode predict, if the model has classes, and what gives the vectors of --mode embed."""
+    model = load_model(cfg, find_start(cfg), device).eval()
+
+    def embed(pixels: Tensor) -> Tensor:
+        with common.autocast(cfg.precision, device):
+            return model.features(pixels).float()  # (B, D)
+
+    def answer(pixels: Tensor) -> list[dict[str, Any]]:
+        assert isinstance(model, Classifier)
+        with common.autocast(cfg.precision, device):
+            return classify(model, pixels, cfg)
+
+    answerer = None if cfg.task == "pretrain" else evals.answerer(answer, model, cfg)
+    return answerer, evals.answerer(embed, model, cfg)
+
+
+def predict(cfg: Config, device: torch.device) -> None:
+    """Write a row for each image of --inputs: its class or, for --mode embed, its features."""
+    inputs = answers.open_inputs(cfg, sources.IMAGES, common.on_rank_0)
+    answerer, embedder = answerers(cfg, device)
+    if cfg.mode == "embed":
+        answers.embed(cfg, inputs, embedder, device, common.gather, common.on_rank_0)
+    elif answerer:
+        answers.predict(cfg, inputs, answerer, device, common.gather, common.on_rank_0)
+    else:
+        raise UserError(
+            "a pre-trained MAE has no classes to predict; give --mode embed, or train it by --task finetune"
+        )
+
+
+def from_pretrained(path: str | os.PathLike[str], device: str = "auto", **settings: Any) -> predictor.Predictor:
+    """A run, a checkpoint, an export or what else --init takes, with `predict` and `embed`. `settings` are flags."""
+    with predictor.loading(path, device, settings, parse_config) as (cfg, place):
+        cfg.precision = common.pick_precision(cfg.precision, place)
+        return predictor.Predictor(cfg, place, *answerers(cfg, place))
+
+
 def export(cfg: Config) -> None:
-    """Write export/ for transformers' ViTMAEForPreTraining; a classifier goes there in Meta's and timm's layout."""
-    state = build_model(cfg, find_start(cfg)).state_dict()
+    """Write export/, which stands alone: for this script, for transformers and timm, and for the originals."""
+    start = find_start(cfg)
+    state = build_model(cfg, start).state_dict()
     folder = files.join(cfg.out_dir, "export")
-    if cfg.task == "pretrain":
-        weights.require_place(set(state) - original.vit_mae_names(cfg.depth, cfg.decoder_depth), "ViTMAE's layout")
-        common.on_rank_0(lambda: original.write_transformers(folder, state, vars(cfg)))
-    url = files.join(folder, "checkpoint.pth")
-    common.on_rank_0(lambda: original.write_classifier(url, state, cfg.class_names))
+    common.on_rank_0(lambda: layouts.write(folder, state, cfg, start.step_score().get("step")))
     say(f"wrote {folder}")
 
 
@@ -789,7 +861,7 @@ class Plan:
         self.accumulation = self._micro_batches(cfg)
         self.epoch = max(1, image_count // self.size)  # updates
         self.steps = cfg.steps = cfg.steps or cfg.epochs * self.epoch
-        self.warmup = round(cfg.warmup_epochs * self.epoch) if cfg.warmup_steps is None else cfg.warmup_steps
+        self.warmup = self._warmup(cfg)
         if cfg.lr is None:
             cfg.lr = cfg.blr * self.size / 256  # the linear scaling rule (Goyal et al. 2017)
         self.peak = cfg.lr
@@ -810,6 +882,13 @@ class Plan:
         if cfg.task == "probe" and self.size < 2 * passes * world_size():
             raise UserError("the probe's BatchNorm needs two images in a forward pass; raise --batch_size")
         return passes
+
+    def _warmup(self, cfg: Config) -> int:
+        if cfg.warmup_steps is not None:
+            return cfg.warmup_steps
+        if cfg.warmup_share is not None:
+            return round(cfg.warmup_share * self.steps)
+        return round(cfg.warmup_epochs * self.epoch)
 
     def requests(self, first_step: int, position: int) -> Iterator[range]:
         """For each of this rank's micro-batches, the positions to read."""
@@ -839,7 +918,7 @@ def mask_function(cfg: Config) -> batches.DrawMask:
 
 def open_data(cfg: Config, training: bool) -> Data:
     """The held-out images, and with `training` the training images too. Fills in the classes."""
-    return batches.open_data(cfg, training, mask_function(cfg), common.on_rank_0)
+    return sets.open_data(cfg, training, mask_function(cfg), common.on_rank_0)
 
 
 def run_identity(cfg: Config, data: Data) -> dict[str, Any]:
@@ -849,7 +928,9 @@ def run_identity(cfg: Config, data: Data) -> dict[str, Any]:
         identity.update(precision=cfg.precision, replica=cfg.replica, rts=cfg.rts, device="ipu")
     else:
         identity.update(device="torch")
-    identity.update(data_path=common.on_rank_0(data.require_training().source.fingerprint))
+    training = data.require_training()
+    identity.update(data_path="", train_data="")  # the flag that is not used must stay unused
+    identity["train_data" if cfg.train_data else "data_path"] = common.on_rank_0(training.source.fingerprint)
     return identity
 
 
@@ -905,6 +986,39 @@ def fit_position_tables(state: dict[str, Tensor], model: Model) -> None:
             state[name] = own[name] if is_fixed else vit.resize_positions(state[name], model.grid)
 
 
+def trial_of(model: Model, images: Callable[[], Batch], start: common.Start) -> common.Trial:
+    return common.Trial(images, start, losses=lambda batch: model(batch.images, batch.given, named=True))
+
+
+def load_model(cfg: Config, start: common.Start, device: torch.device) -> Model:
+    """For the modes that do not train: the model on the device, in the precision that training gives it."""
+    model = build_model(cfg, start)
+    images = functools.partial(batches.made_up, cfg, batches.TRIAL_IMAGES)
+    common.place(model, model.all_blocks(), cfg, device, trial_of(model, images, start))
+    return model
+
+
+def rehearsal(cfg: Config) -> costs.Rehearsal:
+    """For --dry_run: the model without weights, and the largest pass of an update."""
+    if cfg.task != "pretrain":
+        cfg.nb_classes = classes.count(cfg, cfg.class_names)
+    with torch.device("meta"):
+        model = MaskedAutoencoder(cfg) if cfg.task == "pretrain" else Classifier(cfg)
+    steps = cfg.steps  # or else the length depends on the data
+    plan = Plan(replace(cfg, steps=steps or 1), image_count=1)
+    images = len(loader.my_share(0, plan.size, plan.accumulation - 1, plan.accumulation))
+    return costs.Rehearsal(
+        model,
+        model.all_blocks(),
+        passes=[batches.made_up(cfg, images)],
+        accumulation=plan.accumulation,
+        losses=lambda batch: model(batch.images, batch.given, named=True),
+        optimizers=lambda: [make_optimizer(model, cfg)],
+        steps=steps,
+        also_saved=model.state_dict(),
+    )
+
+
 def first_progress(
     start: common.Start,
     plan: Plan,
@@ -931,17 +1045,21 @@ def first_progress(
 def announce(model: Model, plan: Plan, cfg: Config, hardware: str | torch.device) -> None:
     say(f"{common.summary(model, cfg, hardware)}, at a peak rate of {plan.peak:.3g}")
     say(f"{plan.steps} updates ({plan.epoch} an epoch) of {plan.size} images; accumulation {plan.accumulation}")
-    if cfg.warmup_steps is None and plan.warmup >= plan.steps:
+    if plan.warmup >= plan.steps and cfg.warmup_steps is None and cfg.warmup_share is None:
         say(f"warning: the run ends within its warm-up of {cfg.warmup_epochs:g} epochs; lower --warmup_epochs")
+    if cfg.task == "probe" and plan.steps * plan.accumulation < 50:
+        say("warning: the probe's BatchNorm needs some 50 forward passes to learn its statistics; train for longer")
 
 
 @contextmanager
-def open_log(cfg: Config, plan: Plan, progress: common.Progress) -> Iterator[common.Log]:
-    """The run's log. With --log_name, what is printed meanwhile also goes to a file."""
+def open_log(cfg: Config, plan: Plan, progress: common.Progress, training: Views) -> Iterator[common.Log]:
+    """The run's log, begun with a look at the data. With --log_name, what is printed meanwhile also goes to a file."""
     file = ""
     if cfg.log_name and rank() == 0:
         file = files.join(cfg.out_dir, f"{cfg.log_name}_{time.strftime('%Y%m%d_%H%M%S')}.log")
     with common.Log(cfg, progress, plan.old_names) as log, metrics.copy_output(file):
+        if progress.step == 0:
+            common.on_rank_0(lambda: watch.show_first_batch(cfg, training, visible_patches))
         yield log
 
 
@@ -951,7 +1069,7 @@ def conclude(
     """Score a finished run and draw its picture. `validation` is that of its last update, if this start has made it."""
     scores = validation or held_out_scores(model, data, cfg, device)
     if scores:
-        common.report(cfg.out_dir, {"step": progress.step, **scores})
+        report({"step": progress.step}, scores, cfg)
     draw(model, evals.some_images(data), cfg, device)
     common.finish(cfg.out_dir, progress.step)
 
@@ -1024,6 +1142,11 @@ PRESETS: dict[str, dict[str, Any]] = {
         keep_checkpoints=2,
         workers=0,
     ),
+    "photos": dict(  # for some hundred to some ten thousand images; --train_data takes it if no other is named
+        batch_size=32,
+        warmup_share=0.1,
+        keep_checkpoints=2,
+    ),
     "base": dict(BASE, **PAPER),
     "large": dict(MODELS["mae_vit_large_patch16"], **PAPER),
     "huge": dict(MODELS["mae_vit_huge_patch14"], **PAPER),
@@ -1052,13 +1175,16 @@ PRESETS: dict[str, dict[str, Any]] = {
         rebatched_worker_size=256,
     ),
 }
-SMALL_RUNS: dict[tuple[str, str], dict[str, Any]] = {  # what the two small presets change, by task
+SMALL_RUNS: dict[tuple[str, str], dict[str, Any]] = {  # what the small presets change, by task
     ("demo", "pretrain"): dict(blr=2e-2),
     ("demo", "finetune"): dict(blr=1e-2, steps=300, eval_every=100),
     ("demo", "probe"): dict(blr=30.0, steps=300, eval_every=100),
     ("small", "pretrain"): dict(blr=4e-3, epochs=6),
     ("small", "finetune"): dict(blr=4e-3, epochs=3),
     ("small", "probe"): dict(blr=10.0, epochs=1),
+    ("photos", "pretrain"): dict(epochs=100),
+    ("photos", "finetune"): dict(blr=2e-3, epochs=20, saveckp_freq=2, crop_scale=0.5, mixup=0.0, cutmix=0.0),
+    ("photos", "probe"): dict(blr=20.0, epochs=20, saveckp_freq=2, crop_scale=0.5),
 }
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -1394,7 +1520,7 @@ def train_on_ipus(cfg: Config, host: torch.device, stop: common.StopRequest) -> 
 
     validation: dict[str, float] = {}
     on_host = replace(cfg, precision="fp32", compile=False)  # for evaluating
-    with ipus.running(training, progress) as updates, open_log(cfg, plan, progress) as log:
+    with ipus.running(training, progress) as updates, open_log(cfg, plan, progress, training) as log:
         for step in range(progress.step, plan.steps):
             pixels, given, tally = log.wait_for(updates)
             lr = plan.lr(step)
@@ -1430,7 +1556,7 @@ def check_config(cfg: Config) -> None:
     patches = (cfg.input_size // cfg.patch_size) ** 2
     if cfg.task == "pretrain" and not 0 < visible_patches(cfg) < patches:
         raise UserError(f"--mask_ratio {cfg.mask_ratio} must hide at least one patch and leave at least one")
-    if cfg.device == "ipu" and cfg.mode == "train":
+    if cfg.device == "ipu" and cfg.mode == "train" and not cfg.dry_run:
         check_ipu_config(cfg)
 
 
@@ -1438,6 +1564,7 @@ def parse_config(argv: Sequence[str] | None = None) -> Config:
     read_config = functools.partial(mae_flags.read_config, presets=PRESETS)
     given = flags.parse_flags(Config, PRESETS, mae_flags.OLD_FLAGS, argv, __doc__, read_config)
     mae_flags.translate(given, MODELS)
+    mae_flags.choose_preset(given)
 
     # The task decides some of the defaults, and some of the small presets' values.
     named_preset = PRESETS.get(given.get("preset", ""), {})
@@ -1459,6 +1586,8 @@ def parse_config(argv: Sequence[str] | None = None) -> Config:
 def main(argv: Sequence[str] | None = None) -> None:
     with exit_on_user_error():
         cfg = parse_config(argv)
+        if cfg.dry_run:
+            return common.dry_run(cfg, {}, rehearsal)
         host = "cpu" if cfg.device == "ipu" else cfg.device
         with common.started(cfg, {demo.DEMO: demo.write_demo}, host, url=cfg.dist_url) as (device, stop):
             if cfg.mode == "train":
@@ -1467,6 +1596,8 @@ def main(argv: Sequence[str] | None = None) -> None:
                 evaluate(cfg, device)
             elif cfg.mode == "sample":
                 sample(cfg, device)
+            elif cfg.mode in ("predict", "embed"):
+                predict(cfg, device)
             else:
                 export(cfg)
 

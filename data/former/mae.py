@@ -16,7 +16,7 @@ from ..batching.order import Order, Tally
 from ..console import say as _say, world_size as _world_size
 from ..errors import blame
 from ..formats import images, text
-from ..mae import batches as _batches, flags as _flags, samples as imagesets
+from ..mae import flags as _flags, samples as imagesets, sets as _sets
 from ..mae.batches import Batch, Items, Views, centre_share
 from ..mae.demo import DEMO, write_demo
 from ..mae.evals import NEIGHBOURS, VOTE_TEMPERATURE, knn_accuracy, some_images
@@ -123,7 +123,7 @@ def bound_to(script: ModuleType) -> dict[str, Any]:
         return _flags.implied_by_start(given, task, has_checkpoint, script.TASK_DEFAULTS)
 
     def open_images(cfg: Any, flag: str, path: str) -> imagesets.Source:
-        return _batches.open_images(cfg, flag, path, common.on_rank_0)
+        return _sets.open_images(cfg, flag, path, common.on_rank_0)
 
     def restore(start: Any, steps: Any, plan: Any, cfg: Any) -> Any:
         if not (start.resume and start.meta):

@@ -17,18 +17,18 @@ from torch import Tensor
 
 from ..batching import crops
 from ..batching.order import Order, Tally, draw, generator
-from ..console import rank, say
-from ..errors import Rejected, UserError, blame, some
-from ..formats import files, splits
+from ..errors import Rejected, UserError, blame
+from ..formats import files
 from ..run.fields import AnyConfig
-from . import classes, samples
+from . import samples
 
 # Uses of a seed, besides those in order.py
 MASKS = 100
 MIXING = 101
 
+TRIAL_IMAGES = 4  # for the check of low precision
+
 DrawMask = Callable[[np.random.RandomState, int], np.ndarray]  # the script's draw_mask(rng, grid)
-OnRank0 = Callable[[Callable[[], samples.Folder]], samples.Folder]  # common.on_rank_0
 
 
 class Sample(NamedTuple):
@@ -127,6 +127,9 @@ class Views:
         batch = self(positions)
         return batch, batch.tally
 
+    def first_images(self) -> Batch:
+        return self(range(TRIAL_IMAGES))
+
     def collate(self, items: Sequence[Sample], tally: Tally) -> Batch:
         batch = self.blank(len(items))
         for row, (pixels, given, label) in enumerate(items):
@@ -146,9 +149,10 @@ class Views:
         return Batch(pixels, given, labels, Tally())
 
     def _load(self, shard: int, index: int, rng: np.random.RandomState) -> Sample:
-        # A large JPEG is decoded only at the size that the smallest crop needs.
-        smallest_share = math.sqrt(self.least_area * min(crops.ASPECTS)) if self.training else self.centre_share
-        image, label = self.source.read(shard, index, math.ceil(self.size / smallest_share))
+        # Training decodes a large JPEG only at the size that its smallest crop needs. Evaluation decodes it whole, so
+        # that it sees the same pixels as another library does.
+        smallest_share = math.sqrt(self.least_area * min(crops.ASPECTS))
+        image, label = self.source.read(shard, index, math.ceil(self.size / smallest_share) if self.training else 0)
         pixels = self._augment(image, rng) if self.training else crops.centre_crop(image, self.size, self.centre_share)
         given = self._mask(rng) if self.patches else self._target(label)
         return Sample(pixels, given, label)
@@ -259,33 +263,23 @@ class Data(NamedTuple):
 
     def require_training(self) -> Views:
         if self.training is None:
-            raise UserError("nothing to train on: give --data_path or --generated_data")
+            raise UserError("nothing to train on: give --train_data or --generated_data")
         return self.training
+
+
+def made_up(cfg: AnyConfig, count: int) -> Batch:
+    """Random pixels, with random masks or classes."""
+    class_count = 1 if cfg.task == "pretrain" else cfg.nb_classes
+    source = samples.Generated(class_count)
+    views = Views(source, "generated_data", Order([count], 0), training=False, size=cfg.input_size, classes=class_count)
+    if cfg.task == "pretrain":
+        views.patches = (cfg.input_size // cfg.patch_size) ** 2
+    return views(range(count))
 
 
 def centre_share(cfg: AnyConfig) -> float:
     """The share of an image's short side that evaluation sees."""
     return cfg.centre_crop or (0.875 if cfg.input_size <= 224 else 1.0)
-
-
-def open_images(
-    cfg: AnyConfig, flag: str, path: str, on_rank_0: OnRank0, names: Sequence[str] | None = None
-) -> samples.Source:
-    """`names` numbers the class folders. By default those are --class_names, or else the folders in order."""
-    is_pretraining = cfg.task == "pretrain"
-    if names is None:
-        names = () if is_pretraining else cfg.class_names
-    source: samples.Source
-    with blame(flag):
-        if samples.is_sharded(path):
-            source = samples.Sharded(path, progress=rank() == 0)
-        else:  # listed once, not by every rank
-            source = on_rank_0(lambda: samples.Folder(path, names, keep_all=is_pretraining))
-        if not is_pretraining:
-            classes.require_labels(source, path, cfg.task)
-            if isinstance(source, samples.Folder) and rank() == 0:
-                classes.warn_of_layout(source)
-    return source
 
 
 def make_views(cfg: AnyConfig, source: samples.Source, flag: str, draw_mask: DrawMask, training: bool) -> Views:
@@ -325,89 +319,3 @@ def _add_augmentation(views: Views, cfg: AnyConfig) -> None:
             "switch_prob": cfg.mixup_switch_prob,
             "mode": cfg.mixup_mode,
         }
-
-
-def find_splits(cfg: AnyConfig) -> splits.Splits:
-    """Those of --data_path. What is passed over is named, unless --val_path has made the choice."""
-    if not cfg.data_path:
-        return splits.Splits("")
-    with blame("data_path"):
-        found = splits.in_folder(cfg.data_path)
-    if found.passed_over and not cfg.val_path:
-        say(found.note(cfg.data_path, "val_path"))
-    if cfg.mode == "train" and not found.training:
-        raise UserError(f"--data_path: {cfg.data_path} has no train/; name the folder of the training images itself")
-    return found
-
-
-def open_held_out(
-    cfg: AnyConfig, flag: str, path: str, names: Sequence[str], is_numbered: bool, on_rank_0: OnRank0
-) -> tuple[samples.Source, Sequence[str]]:
-    """The images, and the classes' names. Without `names`, training had shards (`is_numbered`) or unknown data."""
-    source = open_images(cfg, flag, path, on_rank_0, names)
-    if names or not isinstance(source, samples.Folder):
-        return source, names
-    numerals = classes.numbered_like_shards(source) if is_numbered else []
-    if numerals:
-        source.renumber(numerals)
-    elif cfg.task != "pretrain" and not cfg.generated_data:
-        with blame(flag):
-            classes.require_all(source.classes, cfg.nb_classes, path)
-    return source, source.classes
-
-
-def open_data(cfg: AnyConfig, training: bool, draw_mask: DrawMask, on_rank_0: OnRank0) -> Data:
-    """Without `training`, the training images are opened only in place of others, or for the names of their classes.
-
-    Fills in the classes.
-    """
-    is_pretraining = cfg.task == "pretrain"
-    if is_pretraining:
-        require_repeatable(draw_mask, cfg.input_size // cfg.patch_size)
-    found = splits.Splits("") if cfg.generated_data else find_splits(cfg)
-    is_generated = cfg.generated_data or (cfg.compile_only and not found.training)
-    train_flag = "generated_data" if is_generated else "data_path"
-    val_flag = "val_path" if cfg.val_path else "data_path"
-    val_path = cfg.val_path or found.validation
-
-    names = [] if is_pretraining else cfg.class_names
-    classes.require_distinct(names)
-    is_numbered = bool(found.training) and samples.is_sharded(found.training)  # its classes have no names
-    lacks_names = not (is_pretraining or names or is_numbered)
-    train_source: samples.Source | None = None
-    if is_generated:
-        train_source = samples.Generated(classes.DEFAULT_COUNT if is_pretraining else _class_count(cfg, names))
-    elif found.training and (training or not val_path or lacks_names):
-        train_source = open_images(cfg, train_flag, found.training, on_rank_0, names)
-        with blame(train_flag):
-            _check_training_classes(cfg, train_source, found.training)
-        names = names or train_source.classes
-
-    val_source = None
-    if val_path:
-        val_source, names = open_held_out(cfg, val_flag, val_path, names, is_numbered, on_rank_0)
-    cfg.class_names = list(names)
-    cfg.nb_classes = (len(names) or classes.DEFAULT_COUNT) if is_pretraining else _class_count(cfg, names)
-
-    held_out = make_views(cfg, val_source, val_flag, draw_mask, training=False) if val_source else None
-    if train_source is None:
-        return Data(held_out=held_out)
-    plain = make_views(cfg, train_source, train_flag, draw_mask, training=False)
-    if cfg.mode != "train":
-        return Data(None, plain, held_out)
-    return Data(make_views(cfg, train_source, train_flag, draw_mask, training=True), plain, held_out)
-
-
-def _class_count(cfg: AnyConfig, names: Sequence[str]) -> int:
-    if 0 < cfg.nb_classes < len(names):
-        raise UserError(f"--nb_classes is {cfg.nb_classes}, but there are {len(names)} classes: {some(list(names))}")
-    return cfg.nb_classes or len(names) or classes.DEFAULT_COUNT
-
-
-def _check_training_classes(cfg: AnyConfig, source: samples.Source, path: str) -> None:
-    if cfg.task == "pretrain":
-        return
-    if cfg.mode == "train":
-        classes.require_several(source, path)
-    elif source.classes and not cfg.class_names:
-        classes.require_all(source.classes, cfg.nb_classes, path)

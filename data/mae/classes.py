@@ -9,9 +9,20 @@ from ..console import say
 from ..errors import UserError, some
 from ..formats import files
 from ..run.fields import AnyConfig
-from .samples import Folder, Sharded, Source
+from .samples import Folder, Records, Sharded, Source
 
 DEFAULT_COUNT = 1000  # ImageNet's
+
+
+def name_of(number: int, names: Sequence[str]) -> str:
+    """A class without a name, as those of shards are, goes by its number."""
+    return names[number] if number < len(names) else str(number)
+
+
+def count(cfg: AnyConfig, names: Sequence[str]) -> int:
+    if 0 < cfg.nb_classes < len(names):
+        raise UserError(f"--nb_classes is {cfg.nb_classes}, but there are {len(names)} classes: {some(list(names))}")
+    return cfg.nb_classes or len(names) or DEFAULT_COUNT
 
 
 def require_labels(source: Source, path: str, task: str) -> None:
@@ -45,6 +56,11 @@ def require_several(source: Source, path: str) -> None:
     """For training: with one class the loss is 0 and the accuracy 100%, whatever the model does."""
     if isinstance(source, Sharded) and source.seems_to_have_one_class():
         say(f"warning: {path} seems to have only one class, so there is nothing to learn; check its .cls members")
+    if isinstance(source, Records) and len(source.present) == 1:
+        raise UserError(
+            f"{path} has only one class, {source.present[0]}, so there is nothing to learn.\n"
+            "Name the folder that has a sub-folder for each class, or a table's column of classes with --label_column"
+        )
     if isinstance(source, Folder) and len(source.present) == 1:
         inner = files.join(path, source.present[0])
         raise UserError(
@@ -59,7 +75,7 @@ def require_distinct(names: Sequence[str]) -> None:
         raise UserError(f"--class_names has {some(repeated)} more than once")
 
 
-def numbered_like_shards(source: Folder) -> list[str]:
+def numbered_like_shards(source: Folder | Records) -> list[str]:
     """If the folders are called 0, 1, 2, ..., the names that give each that number. Sorting would put 10 before 2."""
     if not all(name.isdecimal() and len(name) < 7 for name in source.present):
         return []
@@ -72,7 +88,7 @@ def require_all(names: Sequence[str], count: int, folder: str) -> None:
     if count and len(names) != count:
         raise UserError(
             f"{folder} has {len(names)} classes, but the model has {count} and does not name them, so their numbers "
-            "are unknown. Give --class_names in the model's order, or --data_path with a train/ that has all classes"
+            "are unknown. Give --class_names in the model's order, or --train_data that has all classes"
         )
 
 

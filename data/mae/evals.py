@@ -1,22 +1,26 @@
-"""Which images the MAE recipe evaluates and draws, and the scores that follow from a model's values for them."""
+"""Which images the MAE recipe evaluates and draws, and the scores and answers that follow from their values."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Dict, NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
-from ..batching import crops, loader
+from ..batching import crops, loader, sources
 from ..batching.order import Tally
 from ..console import say
 from ..errors import UserError, blame
-from ..formats import images
+from ..formats import files, images
+from ..formats.records import Record
+from ..run import answers, metrics
 from ..run.fields import AnyConfig
 from .batches import Data, Views, centre_share
+from .classes import name_of
+from .confusion import Confusion
 from .samples import NO_LABEL
 
 # The k-NN classifier of Wu et al. 2018
@@ -30,7 +34,7 @@ def with_held_out(data: Data, cfg: AnyConfig) -> Data:
         return data
     is_endless = cfg.generated_data and not cfg.eval_samples
     if not data.plain or is_endless:
-        raise UserError("nothing to evaluate: give --val_path or --data_path")
+        raise UserError("nothing to evaluate: give --val_data")
     say("no held-out data was given: evaluating on the training images")
     return data._replace(held_out=data.plain)
 
@@ -74,8 +78,31 @@ def join(results: Sequence[Measured], flag: str) -> tuple[dict[str, Tensor], Tal
 
 def averages(measured: Mapping[str, Tensor]) -> dict[str, float]:
     """Each score's mean over the images."""
-    scores = {name: values for name, values in measured.items() if name not in ("features", "labels")}
+    scores = {name: values for name, values in measured.items() if name not in ("features", "labels", "guesses")}
     return {name: float(values.double().mean()) for name, values in scores.items()}
+
+
+class Scores(Dict[str, float]):
+    """Those for the log. A classifier's also bring its answers, which are too many for that."""
+
+    confusion: Confusion | None = None
+
+
+def with_classes(scores: Mapping[str, float], measured: Mapping[str, Tensor], cfg: AnyConfig) -> Scores:
+    found = Scores(scores)
+    if "guesses" in measured:
+        labels, guesses = (measured[name].long().tolist() for name in ("labels", "guesses"))
+        found.confusion = Confusion(labels, guesses, cfg.class_names)
+        found["top1_balanced"] = found.confusion.balanced_accuracy()
+    return found
+
+
+def report_classes(out_dir: str, reported: Mapping[str, float], confusion: Confusion) -> None:
+    """On one rank: add each class's accuracy to the scores in eval.json, and draw the mistakes."""
+    metrics.write_evaluation(out_dir, {**reported, **confusion.scores()})
+    url = files.join(out_dir, "samples", "confusion.png")
+    files.write_bytes(url, confusion.picture())
+    say(f"{confusion.worst()}\neval.json has every class's accuracy, and {url} shows the mistakes")
 
 
 def commonest_share(labels: Tensor) -> float:
@@ -130,3 +157,30 @@ def named_images(cfg: AnyConfig) -> Tensor:
     with blame("images"):
         pixels = [crops.centre_crop(images.read(url), cfg.input_size, centre_share(cfg)) for url in cfg.images]
     return torch.from_numpy(np.stack(pixels))
+
+
+class _CentreCrop(NamedTuple):
+    size: int
+    share: float
+
+    def __call__(self, record: Record) -> np.ndarray:
+        return crops.centre_crop(record.image(), self.size, self.share)
+
+
+def _stacked(pixels: Sequence[np.ndarray]) -> Tensor:
+    return torch.from_numpy(np.stack(pixels))
+
+
+def answerer(answer: Callable[[Tensor], Any], model: nn.Module, cfg: AnyConfig) -> answers.Answerer:
+    """For --inputs. `answer` gets uint8 (B, S, S, 3), cropped as for an evaluation."""
+    read = _CentreCrop(cfg.input_size, centre_share(cfg))
+    return answers.Answerer(read, answer, cfg.eval_batch_size, model, sources.IMAGES, _stacked)
+
+
+def answer_rows(guesses: Tensor, chances: Tensor, names: Sequence[str]) -> list[dict[str, Any]]:
+    """From each image's likeliest classes (B, 5), and their probabilities."""
+    rows = []
+    for numbers, their_chances in zip(guesses.tolist(), chances.tolist()):
+        scores = {name_of(number, names): round(chance, 4) for number, chance in zip(numbers, their_chances)}
+        rows.append({"prediction": name_of(numbers[0], names), "scores": scores})
+    return rows

@@ -11,12 +11,12 @@ from ..errors import UserError, blame
 from ..formats import files, text
 from ..run import effects, fields
 from ..run.fields import AnyConfig
-from ..run.flags import SWITCH_OR_TEXT, OldFlag, no_effect, stored_config
+from ..run.flags import ANSWERING, SWITCH_OR_TEXT, OldFlag, no_effect, stored_config
 from ..run.kinds import SWITCH_WORDS
 from . import original
 
 OLD_FLAGS = {
-    "output": OldFlag("out_dir"),
+    "output": OldFlag("out_dir"),  # our own --output hides it; see `_is_run_folder`
     "output_dir": OldFlag("out_dir"),
     "finetune": OldFlag(kind="str"),  # --init, and a task that has classes
     "eval": OldFlag("mode", "eval"),
@@ -37,7 +37,7 @@ OLD_FLAGS = {
     **no_effect("device_iterations", "each call of the IPUs is one update"),
     **no_effect("embed_dim sequence_length", "it had none in the original"),
     **no_effect("resplit", "it had none in the original", "bool"),
-    **no_effect("world_size local_rank", "the launcher sets it"),
+    **no_effect("local_rank", "the launcher sets it"),
     **no_effect("pin_mem no_pin_mem", "memory is pinned on a GPU", "bool"),
     **no_effect("dist_on_itp", "MPI's variables are always read", "bool"),
     **no_effect("dist_eval", "the ranks always share an evaluation", "bool"),
@@ -45,11 +45,13 @@ OLD_FLAGS = {
 DERIVED_FROM = {  # a flag that is None by default, and the flag that then decides it
     "steps": "epochs",
     "warmup_steps": "warmup_epochs",
+    "warmup_share": "warmup_epochs",
     "lr": "blr",
     "save_every": "saveckp_freq",
     "global_batch": "gradient_accumulation_count",
 }
-ANY_TASK = ("", "demo", "small")  # the values of --preset that do not decide the task
+ANY_TASK = ("", "demo", "small", "photos")  # the values of --preset that do not decide the task
+FILES_OF_ANSWERS = ("json", "jsonl", "csv", "tsv", "parquet", "safetensors")  # suffixes
 GRAPHCORE_FINE_TUNING = {"rts": True, "memory_proportion": 0.12, "gelu_type": "tanh"}  # in their code, not their file
 OF_THE_HEAD = ("task", "nb_classes", "class_names", "global_pool")
 GRAPHCORE_KEYS = {"time": "step_time", "data": "data_time", "loss": "loss", "throughput": "samples_per_s", "LR": "lr"}
@@ -72,16 +74,29 @@ def read_config(name: str, presets: Container[str]) -> dict[str, Any]:
     content = text.read_yaml(file, as_text=True)
     sections = [key for key, value in content.items() if isinstance(value, dict)]
     if not section and not sections:
-        return content
+        return _with_out_dir(content)
     if not section and len(sections) == 1:
         section = sections[0]
     if section not in sections:
         raise UserError(f"name one of the sections, as in {file}:NAME; they are {', '.join(sections)}")
-    return {"device": "ipu", **content[section]}
+    return {"device": "ipu", **_with_out_dir(content[section])}
+
+
+def _is_run_folder(given: Mapping[str, Any]) -> bool:
+    """For Graphcore, --output is the run's folder. It stays that, unless it is a file of answers or of --dry_run."""
+    output = str(given.get("output") or "")
+    return bool(output) and given.get("mode") not in ANSWERING and files.extension(output) not in FILES_OF_ANSWERS
+
+
+def _with_out_dir(content: Mapping[str, Any]) -> dict[str, Any]:
+    """A file's `output` under our name, so that the flag --out_dir replaces it, and the flag --output need not."""
+    return {"out_dir" if key == "output" and _is_run_folder(content) else key: value for key, value in content.items()}
 
 
 def translate(given: dict[str, Any], models: Mapping[str, Mapping[str, int]]) -> None:
     """The originals' flags that are more than another name for one of ours. `models` has the sizes for --model."""
+    if _is_run_folder(given):
+        given["out_dir"] = given.pop("output")
     if "half" in given:
         given.setdefault("precision", "fp16" if given.pop("half") else "fp32")
     _translate_resume(given)
@@ -131,6 +146,14 @@ def _translate_finetune(given: dict[str, Any]) -> None:
         given.setdefault("task", _classifier_task(given))
 
 
+def choose_preset(given: dict[str, Any]) -> None:
+    """Config's defaults are the originals', such as one image in an update, and would waste a user's first run."""
+    is_plain = "preset" not in given and not given.get("config") and given.get("device") != "ipu"
+    if given.get("train_data") and is_plain and given.get("mode", "train") == "train":
+        say("no preset was named: training with --preset photos")
+        given["preset"] = "photos"
+
+
 def follow_graphcores_fine_tuning(cfg: AnyConfig, given: Mapping[str, Any]) -> None:
     """Their preset, or a section of their file, brings settings that it does not list. A resumed run keeps its own."""
     is_theirs = cfg.preset == "vit_base_finetune" or (cfg.config and not cfg.preset)
@@ -150,7 +173,7 @@ def implied_by_start(
     if has_checkpoint or not given.get(flag):
         return task_defaults[task]
     with blame(flag):
-        stated = original.read_foreign(given[flag], given.get("offline", False)).settings
+        stated = original.implied_flags(given[flag], given.get("offline", False), given.get("dry_run", False))
     if flag == "init" and given.get("mode", "train") == "train":  # only the encoder's sizes bind a new task
         stated = {name: value for name, value in stated.items() if name not in OF_THE_HEAD}
     task = given.get("task") or stated.get("task", task)
@@ -158,15 +181,26 @@ def implied_by_start(
 
 
 def forget_other_data(cfg: AnyConfig, given: Mapping[str, Any]) -> None:
-    """A --data_path other than the run's replaces all the data that the run has stored, its --val_path included."""
-    if cfg.mode == "train" or not given.get("data_path"):
-        return
+    """The data that a command names replaces that of a preset or of a stored run, under whichever flag that had it."""
+    for ours, theirs in [("train_data", "data_path"), ("val_data", "val_path")]:
+        if given.get(ours) and given.get(theirs):
+            raise UserError(f"--{ours} and --{theirs} name the same thing; give one")
+    training = given.get("train_data") or given.get("data_path")
+    if training:
+        cfg.train_data = given.get("train_data", "")
+        cfg.data_path = given.get("data_path", "")
+        cfg.generated_data = given.get("generated_data", False)
+    names_held_out = any(given.get(flag) for flag in ("val_data", "val_path", "val_split", "val_fraction"))
+    if names_held_out or (training and cfg.mode != "train" and not _is_the_runs(training, cfg, given)):
+        cfg.val_data = given.get("val_data", "")
+        cfg.val_path = given.get("val_path", "")
+
+
+def _is_the_runs(training: str, cfg: AnyConfig, given: Mapping[str, Any]) -> bool:
     places = [cfg.out_dir, given.get("resume_from_checkpoint"), given.get("init")]
     stored: dict[str, Any] = next(filter(None, map(stored_config, places)), {})
-    is_the_runs = stored.get("data_path") and os.path.abspath(stored["data_path"]) == os.path.abspath(cfg.data_path)
-    if not is_the_runs:
-        cfg.val_path = given.get("val_path", "")
-    cfg.generated_data = given.get("generated_data", False)
+    then = stored.get("train_data") or stored.get("data_path") or ""
+    return bool(then) and os.path.abspath(then) == os.path.abspath(training)
 
 
 def check_config(cfg: AnyConfig) -> None:
@@ -183,14 +217,19 @@ def check_config(cfg: AnyConfig) -> None:
     box_sides = [int(share * cfg.input_size) for share in cfg.cutmix_minmax]
     if box_sides and not (len(box_sides) == 2 and box_sides[0] < box_sides[1]):
         raise UserError("--cutmix_minmax takes two shares of an image's side, the smaller first, such as 0.2 0.8")
-    if cfg.mode == "train" and not (cfg.generated_data or cfg.data_path or cfg.compile_only):
-        raise UserError("nothing to train on: give --data_path or --generated_data")
+    has_data = cfg.generated_data or cfg.train_data or cfg.data_path
+    if cfg.mode == "train" and not (has_data or cfg.compile_only or cfg.dry_run):
+        raise UserError("nothing to train on: give --train_data or --generated_data")
     if cfg.device != "ipu" and (cfg.compile_only or cfg.ipu_model):
         raise UserError("--compile_only and --ipu_model need --device ipu")
 
 
 def replace_ineffective(cfg: AnyConfig) -> None:
     """Hardware flags that this command cannot follow: say so, and set what is used."""
+    if cfg.device == "ipu" and cfg.dry_run:
+        say("--dry_run counts for a GPU in place of each replica; --compile_only shows whether the model fits the IPUs")
+        cfg.device = "auto"
+        cfg.world_size = cfg.world_size or cfg.replica or 1
     if cfg.device == "ipu" and cfg.mode != "train":
         say(f"--mode {cfg.mode} runs on the host, in fp32")
         cfg.device = "cpu"

@@ -15,6 +15,7 @@ from ..batching import crops
 from ..errors import UserError
 from ..formats import files, text, weights
 from ..formats.vit import from_transformers, to_transformers
+from ..run import exports
 
 HUB_CONFIG = {  # our flag, and its key in transformers' config.json
     "width": "hidden_size",
@@ -30,6 +31,7 @@ HUB_CONFIG = {  # our flag, and its key in transformers' config.json
     "mask_ratio": "mask_ratio",
 }
 ACTIVATIONS = {"erf": "gelu", "tanh": "gelu_pytorch_tanh"}  # --gelu_type, and its name in that file
+STATED_BY_EXPORTS = (*HUB_CONFIG, "gelu_type", "centre_crop")  # the flags in their checkpoint.pth
 RELEASED_HEADS = {768: 12, 1024: 16, 1280: 16}  # by width; a file of weights does not state them
 
 
@@ -86,6 +88,7 @@ def _stated_in_config(config: Mapping[str, Any], path: str) -> dict[str, Any]:
 
 def read(path: str, offline: bool = False) -> Checkpoint:
     """A file of Graphcore's or Meta's, or a transformers file, folder or hub name. The keys tell which."""
+    path = exports.weights_in(path)
     is_file = files.exists(path) and not files.is_dir(path)
     content = weights.read(path if is_file else weights.model_file(path, weights.MODEL_FILES, offline))
     state = weights.state_in(content)
@@ -100,6 +103,8 @@ def read(path: str, offline: bool = False) -> Checkpoint:
     settings = {**_sizes(state), **_stated_in_config(config, path)}
     if "nb_classes" in settings and isinstance(content.get("class_names"), list):  # our export
         settings["class_names"] = [str(name) for name in content["class_names"]]
+    if isinstance(content.get("settings"), dict):  # our export, too
+        settings.update({flag: value for flag, value in content["settings"].items() if flag in STATED_BY_EXPORTS})
     optimizer = content.get("optimizer")
     if optimizer and "ipu_state" in optimizer:  # Graphcore's, and an IPU's own GELU is the approximate one
         settings["gelu_type"] = "tanh"
@@ -112,6 +117,14 @@ def read(path: str, offline: bool = False) -> Checkpoint:
 def read_foreign(path: str, offline: bool) -> Checkpoint:
     """`read`, kept in memory: a file is needed first for its flags and then for its weights."""
     return read(path, offline)
+
+
+def implied_flags(path: str, offline: bool, without_weights: bool) -> dict[str, Any]:
+    """`without_weights`, a model in a folder or on the hub is known by its config.json alone."""
+    is_file = files.exists(path) and not files.is_dir(path)
+    if without_weights and not is_file:
+        return _stated_in_config(_hub_config(path, is_file, offline), path)
+    return read_foreign(path, offline).settings
 
 
 def moments(checkpoint: Checkpoint) -> Iterator[tuple[str, Tensor]]:
@@ -146,11 +159,6 @@ def vit_mae_names(depth: int, decoder_depth: int) -> set[str]:
     return names
 
 
-def write_classifier(url: str, state: Mapping[str, Tensor], class_names: list[str]) -> None:
-    """A plain state dict, which takes any tensor. timm and Meta's code read "model", and pass over the rest."""
-    weights.write(url, {"model": state, "class_names": list(class_names)})
-
-
 def write_transformers(folder: str, state: Mapping[str, Tensor], settings: Mapping[str, Any]) -> None:
     """A folder that ViTMAEForPreTraining loads."""
     config = {
@@ -163,9 +171,11 @@ def write_transformers(folder: str, state: Mapping[str, Tensor], settings: Mappi
         "num_channels": 3,
         "qkv_bias": True,
     }
+    size = settings["input_size"]
     preprocessing = {
-        "image_processor_type": "ViTImageProcessor",
-        "size": {"height": settings["input_size"], "width": settings["input_size"]},
+        "image_processor_type": "BitImageProcessor",  # ViT's own squeezes an image into a square; this one crops it
+        "size": {"shortest_edge": int(size / (settings.get("centre_crop") or 1))},
+        "crop_size": {"height": size, "width": size},
         "resample": 3,  # bicubic
         "image_mean": crops.MEAN,
         "image_std": crops.STD,

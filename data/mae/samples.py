@@ -1,11 +1,12 @@
-"""Sets of images, with or without classes: a folder, tar shards, or random pixels.
+"""Sets of images, with or without classes: a folder, records of the shared reader, tar shards, or random pixels.
 
-All three offer the same to a reader:
+All offer the same to a reader:
 
 - `counts`: how many images each shard has. What has no shards counts as one.
 - `has_labels`, and `classes` if their names are known
 - `fingerprint()`: what a resumed run must find unchanged
 - `ranges(places)`: the bytes that are worth fetching ahead for some (shard, index)
+- `name(shard, index)`: what a message calls an image
 - `read(shard, index, least_side)`: (image, label). A JPEG may be shrunk, but not below `least_side`.
 """
 
@@ -21,6 +22,7 @@ from typing import Union
 import numpy as np
 from PIL import Image
 
+from ..batching import sources
 from ..batching.order import generator
 from ..errors import Rejected, UserError, some
 from ..formats import files, fingerprints, images, splits as split_folders
@@ -68,6 +70,11 @@ def _shared_subfolders(paths: list[str]) -> list[str]:
     return shared if len(shared) > 1 else []
 
 
+def _unknown_classes(path: str, unknown: list[str], classes: list[str], advice: str) -> UserError:
+    problem = f"{path} has classes that training has not: {some(unknown)}"
+    return UserError(f"{problem}. The model's are {some(classes)}; {advice}")
+
+
 class Folder:
     """folder/<class>/<image>, at any depth, or loose images. `classes` gives the classes their numbers.
 
@@ -93,10 +100,7 @@ class Folder:
         number_of = {name: number for number, name in enumerate(self.classes)}
         unknown = [name for name in self.present if name not in number_of]
         if unknown and not keep_all:
-            raise UserError(
-                f"{folder} has classes that training has not: {some(unknown)}. The model's are {some(self.classes)}; "
-                "rename the folders or move them away"
-            )
+            raise _unknown_classes(folder, unknown, self.classes, "rename the folders or move them away")
         self.has_labels = len(unknown) < len(self.present)
 
         # The index is three arrays, which forked workers share. A list of paths would be copied as it is read.
@@ -128,6 +132,46 @@ class Folder:
 
     def read(self, _: int, index: int, least_side: int) -> tuple[Image.Image, int]:
         return images.read(self.url(index), least_side), int(self.labels[index])
+
+    def name(self, _: int, index: int) -> str:
+        return self.url(index)
+
+
+class Records:
+    """What --train_data or --val_data has, in any format. `classes` and `keep_all` are as for a Folder.
+
+    If the classes have words for names, a label may also be a class's number.
+    """
+
+    def __init__(self, source: sources.Source, path: str, classes: Sequence[str] = (), keep_all: bool = False) -> None:
+        self.source = source
+        self.counts = source.counts
+        self.present = source.classes
+        self.renumber(list(classes) or self.present)
+        if not any(name.isdecimal() for name in self.classes):
+            self.number_of.update({str(number): number for number in range(len(self.classes))})
+        unknown = [name for name in self.present if name not in self.number_of]
+        if unknown and not keep_all:
+            raise _unknown_classes(path, unknown, self.classes, "correct those labels or leave their images out")
+        self.has_labels = len(unknown) < len(self.present)
+
+    def renumber(self, classes: list[str]) -> None:
+        self.classes = classes
+        self.number_of = {name: number for number, name in enumerate(classes)}
+
+    def fingerprint(self) -> str:
+        return self.source.fingerprint()
+
+    def ranges(self, places: Iterable[tuple[int, int]]) -> list[files.Range]:
+        return self.source.ranges(places)
+
+    def read(self, _: int, index: int, least_side: int) -> tuple[Image.Image, int]:
+        record = self.source[index]
+        return record.image(least_side), self.number_of.get(record.label, NO_LABEL)
+
+    def name(self, _: int, index: int) -> str:
+        record = self.source[index]
+        return record.images[0] if isinstance(record.images[0], str) else record.where
 
 
 class Sharded:
@@ -174,6 +218,9 @@ class Sharded:
         except Rejected as rejected:
             raise Rejected(rejected.reason, f"{name}: {rejected.detail}") from None
 
+    def name(self, shard: int, index: int) -> str:
+        return f"sample {index} of shard {shard}"
+
 
 def _class_number(members: Members) -> int:
     digits = members.get("cls", b"").strip()
@@ -206,8 +253,11 @@ class Generated:
     def read(self, _: int, index: int, least_side: int) -> tuple[Image.Image, int]:
         return _noise(index % 16), index % self.class_count
 
+    def name(self, _: int, index: int) -> str:
+        return "random pixels"
 
-Source = Union[Folder, Sharded, Generated]
+
+Source = Union[Folder, Records, Sharded, Generated]
 
 
 def is_sharded(path: str) -> bool:

@@ -1,9 +1,10 @@
-"""A whole MAE update beside transformers' ViTMAE, and one loader worker beside torchvision's ImageFolder pipeline.
+"""An MAE update beside transformers' ViTMAE, a loader worker beside torchvision's, and predict beside the pipeline.
 
     .venv/bin/python tests/bench/mae.py [--photos FOLDER] [--device cuda]
 
 ViT-B in float32 on batches of 8; both sides use the fused AdamW. The loaders read JPEGs of ImageNet's typical size,
-500 x 375 at quality 92, made from --photos or else from noise.
+500 x 375 at quality 92, made from --photos or else from noise. So does predict, whose model is an exported ViT-B
+classifier that both sides load; --depth makes it smaller.
 """
 
 import functools
@@ -23,12 +24,13 @@ import train_mae_ipu as recipe
 from data.batching import crops, loader
 from data.batching.order import Order, generator
 from data.formats import weights
-from data.mae import original, samples
+from data.mae import export, original, samples
 from data.mae.batches import Views
 
 BATCH = 8
 LR = 1e-4
 PHOTOS = 256
+CASES = ["update", "loader", "predict"]
 
 
 def configure(folder, *flags):
@@ -86,16 +88,16 @@ def peer(folder, batch, device):
     return update
 
 
-def write_photos(folder, source):
+def write_photos(folder, source, count=PHOTOS):
     found = []
     if source:
         found = sorted(path for path in Path(source).rglob("*") if path.suffix.lower() in (".jpg", ".jpeg"))
     (folder / "class").mkdir(parents=True)
-    for i in range(PHOTOS):
+    for i in range(count):
         noise = Image.fromarray(generator(i).randint(0, 256, (94, 125, 3), np.uint8))
         image = Image.open(found[i % len(found)]).convert("RGB") if found else noise
         image.resize((500, 375), Image.Resampling.BICUBIC).save(folder / "class" / f"{i}.jpg", quality=92)
-    return sum(path.stat().st_size for path in folder.rglob("*.jpg")) / PHOTOS
+    return sum(path.stat().st_size for path in folder.rglob("*.jpg")) / count
 
 
 def compare_loaders(folder, source, rounds):
@@ -116,24 +118,53 @@ def compare_loaders(folder, source, rounds):
         "torchvision, float32": torchvision(as_floats),
         "torchvision, uint8": torchvision([transforms.PILToTensor()]),
     }
+    print_rates(f"MAE, one loader worker, JPEGs of {size / 1000:.0f} kB", sides, PHOTOS, rounds)
+
+
+def print_rates(title, sides, images, rounds):
     rates = {name: [] for name in sides}
     for _ in range(rounds):
         for name, side in sides.items():
             start = time.perf_counter()
             side()
-            rates[name].append(PHOTOS / (time.perf_counter() - start))
-    print(f"\nMAE, one loader worker, JPEGs of {size / 1000:.0f} kB")
+            rates[name].append(images / (time.perf_counter() - start))
+    print(f"\n{title}")
     for name, rate in rates.items():
         ratio = median(np.divide(rates["nanorecipes"], rate))
         comparison = "" if name == "nanorecipes" else f"; nanorecipes is {ratio:.2f}x as fast"
         print(f"  {name:<24} {median(rate):7.0f} images/s{comparison}")
 
 
+def compare_predictions(folder, args):
+    """Both from paths to the five best classes, in this process, without workers and after loading."""
+    import transformers
+
+    write_photos(folder / "photos", args.photos, args.images)
+    paths = sorted(str(path) for path in folder.rglob("*.jpg"))
+    cfg = configure(folder, "--task=finetune", "--nb_classes=1000", f"--depth={args.depth}")
+    model = recipe.build_model(cfg, common.Start())
+    torch.nn.init.normal_(model.head.weight, std=0.1)  # so that the classes are far apart
+    export.write(f"{folder}/export", model.state_dict(), cfg, step=None)
+
+    torch.backends.cuda.matmul.allow_tf32 = True
+    predictor = recipe.from_pretrained(folder / "export", args.device, eval_batch_size=args.batch, precision="fp32")
+    pipeline = transformers.pipeline("image-classification", f"{folder}/export", device=args.device, dtype="float32")
+    sides = {
+        "nanorecipes": lambda: [row["prediction"] for row in predictor.predict(paths)],
+        "transformers' pipeline": lambda: [best[0]["label"] for best in pipeline(paths, batch_size=args.batch)],
+    }
+    our_classes, their_classes = (side() for side in sides.values())
+    assert our_classes == their_classes, "the two sides give different answers"
+    print_rates(f"MAE, predict: {len(paths)} JPEGs in batches of {args.batch}", sides, len(paths), args.rounds)
+
+
 def main():
     parser = compare.parser(__doc__)
     parser.add_argument("--photos", default="", help="a folder of JPEGs, such as COCO's")
     parser.add_argument("--batch", type=int, default=BATCH)
-    parser.add_argument("--case", choices=["update", "loader"], nargs="+", default=["update", "loader"])
+    parser.add_argument("--images", type=int, default=32, help="for predict")
+    parser.add_argument("--depth", type=int, default=12, help="for predict")
+    parser.add_argument("--case", choices=CASES, nargs="+", default=CASES)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         if "update" in args.case:
@@ -146,6 +177,8 @@ def main():
             compare.compare("MAE, an update", builders, args.device, args.rounds)
         if "loader" in args.case:
             compare_loaders(Path(folder, "photos"), args.photos, args.rounds)
+        if "predict" in args.case:
+            compare_predictions(Path(folder, "predict"), args)
 
 
 if __name__ == "__main__":

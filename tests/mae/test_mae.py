@@ -313,7 +313,8 @@ def test_a_classifiers_loss_and_gradients_are_timms(flags):
 def test_the_flags_that_a_checkpoint_stores_as_its_identity(task):
     cfg = recipe.parse_config(f"--generated_data --task {task}".split())
     sizes = {"patch_size", "width", "depth", "heads", "decoder_width", "decoder_depth", "decoder_heads", "input_size"}
-    in_every_task = {"task", "norm_eps", "gelu_type", "seed", "crop_scale", "hflip", "device", "data_path", *sizes}
+    in_every_task = {"task", "norm_eps", "gelu_type", "seed", "crop_scale", "hflip", "device", *sizes}
+    in_every_task |= {"data_path", "train_data", "val_fraction"}
     mixing = {"mixup", "cutmix", "cutmix_minmax", "mixup_mode", "mixup_prob", "mixup_switch_prob"}
     retouching = {"aa", "color_jitter", "reprob", "remode", "recount"}
     by_task = {
