@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..errors import some
+from ..formats.annotations import loosely
 from .subsets import Source
 
 
@@ -47,7 +48,14 @@ def details(source: Source) -> list[str]:
     classes = [f"{name} ({count:,})" for name, count in source.label_counts().items()]
     if classes:
         lines.append(f"{len(classes):,} class{'es' * (len(classes) > 1)}: {some(classes, 10)}")
-    return [f"  {line}" for line in [*lines, *left_out(source)]]
+    return [f"  {line}" for line in [*lines, *left_out(source)]] + _misspelt(source.classes)
+
+
+def _misspelt(classes: Sequence[str]) -> list[str]:
+    first_like: dict[str, str] = {}
+    pairs = [(first_like.setdefault(loosely(name), name), name) for name in classes]
+    alike = [f"{first!r} and {name!r}" for first, name in pairs if first != name]
+    return [f"warning: these count as different classes: {some(alike, 3)}"] if alike else []
 
 
 def overlap(train: Source, val: Source) -> list[str]:

@@ -17,9 +17,10 @@ from typing import Any, Callable, NamedTuple
 
 import numpy as np
 
+from ..console import say
 from ..errors import UserError, blame, some
 from ..formats import files, indexes, records
-from ..formats.annotations import SPLITS, is_of_split
+from ..formats.annotations import SPLITS, is_of_split, loosely
 from ..formats.reader import Reader, is_shards as is_shards
 from ..formats.records import CAPTION, IMAGE, LABEL, Record, Wanted
 from ..run.fields import AnyConfig
@@ -86,7 +87,9 @@ def open_inputs(cfg: AnyConfig, wanted: Wanted, on_rank_0: OnRank0) -> Source:
     if not any(paths):
         raise UserError("--inputs must name the files to answer, such as a folder of images or a table")
     with blame("inputs"):
-        source, _ = _open(cfg, wanted, on_rank_0, paths, is_training=False, for_inputs=True)
+        source, remarks = _open(cfg, wanted, on_rank_0, paths, is_training=False, for_inputs=True)
+    for remark in remarks:
+        say(remark)
     return source
 
 
@@ -184,7 +187,7 @@ def _training_and_held_out(
         for_val = _asked_for(whole, path, cfg.val_split)
     for_training = _splits_like(whole, "train")
     if not for_training:  # then what is not known as held out, or the only split that there is
-        for_training = [name for name in present if name.lower() not in SPLITS or len(present) == 1]
+        for_training = [name for name in present if loosely(name) not in SPLITS or len(present) == 1]
     for_training = [name for name in for_training if name not in for_val]
     if not for_training:
         listed = overview.splits(whole, present)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
@@ -99,8 +100,13 @@ def of_splits(rows: Sequence[tuple[str, T]], url: str, wanted: Sequence[str], us
     return [row for name, row in rows if name in taken]
 
 
+def loosely(name: str) -> str:
+    """The form in which names that people type are compared: without case, and without stops or spaces around it."""
+    return unicodedata.normalize("NFKC", name).casefold().strip(" .,;")
+
+
 def is_of_split(name: str, split: str) -> bool:
-    name, split = name.strip().lower(), split.lower()
+    name, split = loosely(name), loosely(split)
     if split == "restval":  # a part of train, not another name for it
         return name == split
     return SPLITS.get(name, name) == SPLITS.get(split, split)

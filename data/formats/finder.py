@@ -168,7 +168,7 @@ class TableImages:
             return urls[0]
         root, url = found[0]
         if len(found) > 1 and os.path.realpath(url) != os.path.realpath(found[1][1]):
-            say(f"note: {self.table}: {name} is in both {' and '.join(self.roots)}; --image_root, the first, is used")
+            say(f"warning: {self.table}: {name} is taken from {root}; --image_root '' takes the one beside the table")
         self.roots = [root]
         self.listed.append(hash(url))
         folder = os.path.dirname(url) or "."

@@ -74,7 +74,7 @@ class Reader(FileReader):
             return
         urls = named_by(path)
         for url in urls:
-            if images.is_image_name(url) and "image" in self.roles:
+            if self._is_image(url):
                 yield from self._loose_image(url)
             elif files.is_dir(url):
                 yield from self._folder(url.rstrip("/") or "/")
@@ -88,30 +88,49 @@ class Reader(FileReader):
         self.watch(folder)
         names = [name for name in files.names_in(folder) if not files.is_clutter(name)]
         found = self._tables_in(folder, names) if self.finds_tables else []
-        if found:
+        if len(found) == 1 and not (split or splits.in_name(found[0])):
+            yield from self._table_of_all(folder, names, found[0])
+        elif found:
             for name in found:
                 own_split = splits.in_name(files.basename(name)) if len(found) > 1 or above else ""
-                yield from self.file(
-                    files.join(folder, name), split or own_split, names_unlisted=len(found) == 1 and not self.for_inputs
-                )
-            return
+                yield from self.file(files.join(folder, name), split or own_split, names_unlisted=len(found) == 1)
+        else:
+            yield from self._images_below(folder, names, split, label, [*above, real])
 
+    def _table_of_all(self, folder: str, names: list[str], table: str) -> Iterator[Record]:
+        """A row that states no split has that of its image's sub-folder, if those are train/ and the like."""
+        split_of = splits.of_folders(folder, filter(splits.is_name, names), may_be_classes=True)
+        prefix = files.join(folder, "")
+        for record in self.file(files.join(folder, table), names_unlisted=True):
+            url = next(iter(record.images), None)
+            if split_of and not record.split and isinstance(url, str) and url.startswith(prefix):
+                record = record._replace(split=split_of.get(url[len(prefix) :].partition("/")[0], ""))
+            yield record
+
+    def _images_below(
+        self, folder: str, names: list[str], split: str, label: str, above: Sequence[str]
+    ) -> Iterator[Record]:
         has_sidecars = "caption" in self.roles and not self.for_inputs
         sidecar_of = captions.sidecars(folder, names) if has_sidecars else {}
         taken = set(sidecar_of.values())
-        others = [name for name in names if not images.is_image_name(name) and name not in taken]
+        others = [name for name in names if not self._is_image(name) and name not in taken]
         inner = {name for name in others if files.is_dir(files.join(folder, name))}
         split_of = {} if split else splits.of_folders(folder, inner, may_be_classes="label" in self.roles)
         self._name_unread(folder, [name for name in others if name not in inner])
         for name in sorted(names, key=lambda name: f"{name}/" if name in inner else name):  # as their paths sort
             url = files.join(folder, name)
             if name in split_of:
-                yield from self._folder(url, split_of[name], label, [*above, real])
+                yield from self._folder(url, split_of[name], label, above)
             elif name in inner:
-                yield from self._folder(url, split, label or name, [*above, real])
-            elif images.is_image_name(name) and "image" in self.roles:
+                yield from self._folder(url, split, label or name, above)
+            elif self._is_image(name):
                 sidecar = sidecar_of.get(name)
                 yield self._image(url, split, label, files.join(folder, sidecar) if sidecar else "")
+
+    def _is_image(self, name: str) -> bool:
+        """Among the inputs, one of a type that is not decoded gets its row too."""
+        is_image = images.is_image_name(name) or (self.for_inputs and images.is_unread_format(name))
+        return is_image and "image" in self.roles
 
     def _name_unread(self, folder: str, names: list[str]) -> None:
         unread = [name for name in names if images.is_unread_format(name)]

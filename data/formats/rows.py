@@ -48,7 +48,7 @@ class FileReader:
                 yield from self._table(url, finder, split)
             except MissingColumn as error:
                 raise UserError(f"{error}{self.hint()}") from None
-        if names_unlisted:
+        if names_unlisted and not self.for_inputs:
             finder.name_unlisted()
 
     def roles_in(self, url: str) -> set[str]:

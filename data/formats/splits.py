@@ -32,6 +32,10 @@ class Splits(NamedTuple):
         return f"note: {folder} also has {names}, which is not used; --{flag} chooses the held-out data"
 
 
+def is_name(name: str) -> bool:
+    return name.lower() in (*TRAINING, *VALIDATION, *TEST)
+
+
 def pick(names: list[str], usual: tuple[str, ...]) -> str:
     """The first of the usual names that is among `names`, in any case and spelt as there; or the empty string."""
     matching = [name for name in names if name.lower() in usual]
@@ -41,7 +45,7 @@ def pick(names: list[str], usual: tuple[str, ...]) -> str:
 def in_folder(folder: str) -> Splits:
     """Anything without splits, such as a folder of classes or a pattern of shards, is all for training."""
     names = files.names_in(folder)
-    named = _folders(folder, [name for name in names if name.lower() in (*TRAINING, *VALIDATION, *TEST)])
+    named = _folders(folder, list(filter(is_name, names)))
     if not named:
         return Splits(folder)
     training = pick(named, TRAINING)
@@ -66,7 +70,7 @@ def in_name(name: str) -> str:
 
 def of_folders(folder: str, names: Iterable[str], may_be_classes: bool) -> dict[str, str]:
     """Those of a folder's sub-folders that are splits, each with the split's name."""
-    found = {name: name for name in names if name.lower() in (*TRAINING, *VALIDATION, *TEST)}
+    found = {name: name for name in names if is_name(name)}
     if found and (may_be_classes or pick(list(found), TRAINING)) and in_folder(folder).training == folder:
         found = {}
     return {**found, **{name: in_name(name) for name in names if WITH_YEAR.fullmatch(name.lower())}}

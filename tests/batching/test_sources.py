@@ -142,6 +142,21 @@ def test_a_spreadsheet_of_any_name_beside_the_photographs():
     assert "several tables" in refusal("p", LABELLED)
 
 
+def test_splits_and_classes_as_people_type_them():
+    rows = [
+        ("train/0.png", "cat", ""),
+        ("val/1.png", "cat", ""),
+        ("2.png", "Cat.", "Train."),
+        ("3.png", "ant", "ＶＡＬ"),
+    ]
+    for number, (name, _, _) in enumerate(rows):
+        write(f"p/{name}", png(number))
+    write_table("p/metadata.csv", [dict(zip(["image", "label", "split"], row)) for row in rows])
+    data = opened("p", LABELLED)
+    assert (seen(data.train), seen(data.val)) == ([(0, "cat"), (2, "Cat.")], [(1, "cat"), (3, "ant")])
+    assert "different classes: 'Cat.' and 'cat'" in data.summary()
+
+
 def test_tables_named_after_their_splits():
     for number, name in enumerate(["train-0.jsonl", "train-1.jsonl", "dev.csv", "extra.csv"]):
         write_table(f"set/data/{name}", [{"prompt": name, "completion": str(number)}])
@@ -374,13 +389,13 @@ def test_the_converter_writes_the_records_that_are_read_in_place():
 
 
 def test_a_folders_inputs_are_all_its_images_by_path():
-    names = ["p/a b/1.png", "p/a.png", "p/a/2.png", "p/broken.png", "p/val/3.png"]
+    names = ["p/a b/1.png", "p/a.png", "p/a/2.png", "p/broken.heic", "p/val/3.png"]
     for name in names:
         write(name, b"no" if "broken" in name else png(1))
     write("p/metadata.csv", "image,caption\na.png,one\na.png,two\n")
     source = inputs("p")
     assert [record.row for record in source] == [{"image": name} for name in sorted(names)]
-    with pytest.raises(Rejected, match="p/broken.png"):
+    with pytest.raises(Rejected, match="p/broken.heic"):
         source[3].image()
     assert [record.error for record in inputs(["p/a.png", "p/gone.png"])] == ["", "missing image"]
     assert [record.where for record in inputs("p/a*/*")] == ["p/a b/1.png", "p/a/2.png"]
