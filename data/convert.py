@@ -194,7 +194,7 @@ def _caption_reader(image_column: str = "", text_column: str = "", image_root: s
         "image": [image_column] if image_column else IMAGE_COLUMNS,
         "caption": [text_column] if text_column else TEXT_COLUMNS,
     }
-    return Reader(records.Wanted(columns), image_root, flags=["image_column", "text_column"])
+    return Reader(records.Wanted(columns), image_root, flags=["image_column", "text_column"], folder_end="")
 
 
 def _pairs(reader: Reader, found: Iterable[records.Record], url: str, splits: Sequence[str] = ()) -> list[Pair]:
@@ -308,7 +308,7 @@ def _embed_image(image_info: Any, folder: str, file_number: int, where: str) -> 
 def text_samples(urls: Sequence[str], column: str, skipped: Counter[str]) -> Iterator[Members]:
     reader = Reader(records.Wanted({"text": [column or "text"]}), flags=["text_column"])
     for url in urls:
-        for record in reader.read(url):
+        for record in reader.file(url):
             if record.error:
                 skip(skipped, "no_text", record.where)
             else:

@@ -26,6 +26,7 @@ TABLE_NAME = re.compile(r"\.(csv|tsv|jsonl?|ndjson|parquet|txt)(\.(gz|zip|bz2|xz
 NOT_DATA = re.compile(r"(readme|licen[cs]e|dataset_infos?|dataset_dict)\b", re.IGNORECASE)
 MEMBERS = {"caption": "txt", "text": "txt", "label": "cls"}  # of a shard's sample, by role
 OF_FOLDERS = {"image", "caption", "label"}  # the roles that a folder can fill without a table
+MANY_IMAGES = 1000  # after which a folder is known to be no folder of shards
 TABLES_TO_TRY = 50  # a folder of images with more tables than this has one for each image
 
 
@@ -40,28 +41,22 @@ def is_shards(path: str) -> bool:
     if not files.exists(first):
         first = patterns.expand_braces(first)[0]
     lead = 0  # of shards over images and sub-folders
-    for name in _names_at(first):
+    for name in map(files.basename, files.glob(first)) if "*" in first else splits.unsorted_names(first):
         if name == UNFINISHED:
             return True
         if name.endswith(SUFFIXES):
             lead += 1
         elif images.is_image_name(name) or ("." not in name and not name.startswith(("_", "README", "LICENSE"))):
             lead -= 1
+        if lead < -MANY_IMAGES:
+            break
     return lead > 0
-
-
-def _names_at(url: str) -> Iterator[str]:
-    """Of a folder's files or a pattern's matches, in any order, and without holding a million of them."""
-    if files.is_local(url) and files.is_dir(url):
-        with os.scandir(files.locate(url).path) as entries:
-            yield from (entry.name for entry in entries)
-    else:
-        yield from map(files.basename, files.glob(url)) if "*" in url else files.names_in(url)
 
 
 @dataclass
 class Reader(FileReader):
     finds_tables: bool = True
+    folder_end: str = "/"  # ends a sub-folder's name in sorting, which puts images in the order of their paths
 
     def read(self, path: str) -> Iterator[Record]:
         """`path` is a file, a folder, a pattern, or several of them joined by `::`."""
@@ -117,7 +112,7 @@ class Reader(FileReader):
         inner = {name for name in others if files.is_dir(files.join(folder, name))}
         split_of = {} if split else splits.of_folders(folder, inner, may_be_classes="label" in self.roles)
         self._name_unread(folder, [name for name in others if name not in inner])
-        for name in sorted(names, key=lambda name: f"{name}/" if name in inner else name):  # as their paths sort
+        for name in sorted(names, key=lambda name: name + self.folder_end if name in inner else name):
             url = files.join(folder, name)
             if name in split_of:
                 yield from self._folder(url, split_of[name], label, above)

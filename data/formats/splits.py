@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from ..errors import some
@@ -42,9 +43,18 @@ def pick(names: list[str], usual: tuple[str, ...]) -> str:
     return min(matching, key=lambda name: (name not in usual, usual.index(name.lower())), default="")
 
 
+def unsorted_names(folder: str) -> Iterator[str]:
+    """Like `files.names_in`, for a look at every start: it does not hold the million names that a folder may have."""
+    if not (files.is_local(folder) and os.access(folder, os.R_OK) and os.path.isdir(folder)):
+        yield from files.names_in(folder)
+        return
+    with os.scandir(folder) as entries:
+        yield from (entry.name for entry in entries if not entry.name.startswith("."))
+
+
 def in_folder(folder: str) -> Splits:
     """Anything without splits, such as a folder of classes or a pattern of shards, is all for training."""
-    names = files.names_in(folder)
+    names = files.names_in(folder) if any(map(is_name, unsorted_names(folder))) else []
     named = _folders(folder, list(filter(is_name, names)))
     if not named:
         return Splits(folder)
