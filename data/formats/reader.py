@@ -60,10 +60,6 @@ class Reader(FileReader):
 
     def read(self, path: str) -> Iterator[Record]:
         """`path` is a file, a folder, a pattern, or several of them joined by `::`."""
-        for record in self._read(path):
-            yield records.checked(record, self.wanted)
-
-    def _read(self, path: str) -> Iterator[Record]:
         if is_shards(path):
             yield from self._shards(path)
             return
@@ -138,7 +134,7 @@ class Reader(FileReader):
             self.watch(sidecar)
             caption = " ".join(text.read_text(sidecar).split())
             values.update({"caption": caption} if caption else {})
-        return Record(url, {"image": url, **values}, values, [url], split)
+        return records.checked(Record(url, {"image": url, **values}, values, [url], split), self.wanted)
 
     def _loose_image(self, url: str) -> Iterator[Record]:
         """One that was named by itself or by a pattern."""
@@ -215,7 +211,7 @@ class Reader(FileReader):
         row: dict[str, Any] = {role: content.decode(errors="replace") for role, content in present.items()}
         if "image" in self.roles:
             row["image"] = {"bytes": images.among(members), "path": where}
-        return records.from_row(where, row, {role: role for role in row}, str)
+        return records.checked(records.from_row(where, row, {role: role for role in row}, str), self.wanted)
 
 
 def named_by(path: str) -> list[str]:

@@ -141,7 +141,7 @@ class FileReader:
     def _record(self, where: str, row: dict, columns: dict[str, str], finder: TableImages, split: str) -> Record:
         record = records.from_row(where, row, columns, finder.find, split, lenient=self.for_inputs)
         absent = [image for image in record.images if isinstance(image, Missing)]
-        return record._replace(error=f"missing image: {absent[0]}") if absent else record
+        return record._replace(error=f"missing image: {absent[0]}") if absent else records.checked(record, self.wanted)
 
 
 def _lines(url: str, column: str) -> Iterator[tables.Row]:
