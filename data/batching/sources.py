@@ -147,7 +147,8 @@ def _require_records(source: Source, path: str, remarks: list[str]) -> None:
     left_out = source.index.summary.left_out
     missing, example = left_out.get("missing image", [0, ""])
     if missing > len(source):
-        raise UserError(f"most rows lack their image, such as {example}; give the images' folder with --image_root")
+        fix = "download the images first" if "(http" in example else "give the images' folder with --image_root"
+        raise UserError(f"most rows lack their image, such as {example}; {fix}")
     if not len(source):
         advice = [ADVICE[reason] for reason in ADVICE if reason in left_out and not source.columns]
         reasons = "; ".join([*overview.left_out(source), *advice]) or "it has no images or rows that are read"

@@ -178,6 +178,8 @@ class TableImages:
         return url
 
     def _in(self, root: str, name: str) -> str:
+        if "\0" in name:
+            return Missing(name.replace("\0", "?"))
         if "://" in name and not name.startswith(root):  # an address on the web is data, and is not fetched
             return Missing(name) if name.startswith(("http://", "https://")) else name
         if files.is_local(root) and not self.is_coco:  # COCO's names may repeat in the folders of its splits

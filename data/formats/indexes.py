@@ -307,9 +307,9 @@ class Index:
 
 
 def _hash_of_content(record: Record) -> int:
-    if not record.images:
-        return record.group
-    image = record.images[0]
+    image = next(iter(record.images), "")
+    if isinstance(image, str) and files.is_local(image) and not os.access(image, os.R_OK):  # none, or a broken link
+        return _number(as_json(files.basename(image))) if image else record.group
     with files.open_binary(image) if isinstance(image, str) else io.BytesIO(image) as file:
         size = file.seek(0, io.SEEK_END)
         file.seek(max(0, size - HASHED_BYTES) // 2)

@@ -23,6 +23,7 @@ from .rows import PLAIN_NAME, FileReader
 from .shards import MANIFEST, SUFFIXES, UNFINISHED, Members, Shards
 
 TABLE_NAME = re.compile(r"\.(csv|tsv|jsonl?|ndjson|parquet|txt)(\.(gz|zip|bz2|xz))?$", re.IGNORECASE)
+SPREADSHEET = re.compile(r"\.(xlsx?|ods|numbers)$", re.IGNORECASE)
 NOT_DATA = re.compile(r"(readme|licen[cs]e|dataset_infos?|dataset_dict)\b", re.IGNORECASE)
 MEMBERS = {"caption": "txt", "text": "txt", "label": "cls"}  # of a shard's sample, by role
 OF_FOLDERS = {"image", "caption", "label"}  # the roles that a folder can fill without a table
@@ -168,6 +169,8 @@ class Reader(FileReader):
         needs_only_images = not records.lacking(["image"], self.wanted)
         if parts or needs_only_images or ("caption" in self.roles and captions.has_sidecars(names)):
             return parts
+        for name in filter(SPREADSHEET.search, names):
+            say(f"warning: {files.join(folder, name)} is not read; if it lists the images, save it as CSV")
         coco_files = self._coco_files(folder) if "annotations" in names else []
         return coco_files or self._fitting(folder, [name for name in listed if not PLAIN_NAME.search(name)])
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from ..console import say
 from ..errors import UserError, some
 from . import captions, images, layouts, notes, records, tables, text
 from .annotations import as_text
@@ -60,7 +61,10 @@ class FileReader:
             if layouts.may_be_coco(url):
                 return {"image", "caption", "boxes"}
             _, row = next(iter(self._rows(url)))
-        except (StopIteration, UserError):  # it is empty, lacks a column or is no table
+        except (StopIteration, MissingColumn):
+            return set()
+        except UserError as error:
+            say(f"warning: passed over {error}")
             return set()
         return set(records.columns_in(row, self.wanted))
 
@@ -78,7 +82,7 @@ class FileReader:
     def _rows(self, url: str) -> Iterable[tables.Row]:
         if self.wanted.reader:
             return self.wanted.reader(url)
-        if PLAIN_NAME.search(url) and not tables.has_records(url) and (role := self._role_of_lines(url)):
+        if not tables.has_records(url) and (role := self._role_of_lines(url)):
             return _lines(url, self.wanted.usual_column(role))
         needed = list(self.wanted.required.values())
         if self.wanted.any_of:
@@ -88,10 +92,10 @@ class FileReader:
     def _role_of_lines(self, url: str) -> str:
         """Which role each line of a text file fills. It is empty if the file should be a table."""
         first_line = text.start_of(url).partition("\n")[0].strip()
-        if "image" in self.roles and images.is_image_name(first_line):
+        if "image" in self.roles and images.is_image_name(first_line) and not re.search(r"[,;\t|]", first_line):
             return "image"
         has_header = records.columns_in(re.split(r"[,;\t|]", first_line), self.wanted)
-        if has_header or "image" in self.wanted.required:
+        if has_header or "image" in self.wanted.required or not PLAIN_NAME.search(url):
             return ""
         enough = [role for role in self.roles if role != "image" and not records.lacking([role], self.wanted)]
         return "text" if "text" in enough else next(iter(enough), "")

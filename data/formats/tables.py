@@ -33,7 +33,9 @@ def read(url: str, *columns: Sequence[str], lenient: bool = False) -> Iterator[R
 
     With `lenient`, a fault that spoils one row alone gives a `BadRow` instead of an error.
     """
-    return records(url, lenient) if has_records(url) else delimited.read(url, columns, lenient)
+    if has_records(url) or (lenient and _goes_on_as_json_lines(url)):
+        return records(url, lenient)
+    return delimited.read(url, columns, lenient)
 
 
 def has_records(url: str) -> bool:
@@ -90,8 +92,14 @@ def is_json_lines(url: str) -> bool:
     return True
 
 
+def _goes_on_as_json_lines(url: str) -> bool:
+    """Whether its second line is a whole object, although the first may be damaged."""
+    start = plain.start_of(url)
+    return ".jsonl" in url and not start.startswith("[") and bool(re.match(r'.*\n+\{".*\}$', start, re.MULTILINE))
+
+
 def _json_values(url: str, lenient: bool) -> Iterator[tuple[str, Any]]:
-    if is_json_lines(url):
+    if is_json_lines(url) or (lenient and _goes_on_as_json_lines(url)):
         for number, line in plain.read_lines(url):
             try:
                 found = list(_values_in(line.strip(), url, number))

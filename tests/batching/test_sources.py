@@ -279,6 +279,16 @@ def test_bad_input_names_the_file_the_row_and_the_fix():
     assert "gone does not exist" in refusal("gone") and "no file matches" in refusal("t/*.tsv")
 
 
+def test_a_table_that_cannot_be_read_is_named_with_its_fault():
+    write("p/1.png", png(1))
+    write("p/words.csv", "image,caption\n1.png,café\n".encode("latin-1"))
+    assert "p/words.csv, line 2: not UTF-8" in refusal("p")
+    write("p/words.xlsx", b"")
+    assert "save it as CSV" in refusal("p")
+    write("web.csv", "image,caption\nhttps://example.invalid/1.png,one\n")
+    assert "download the images first" in refusal("web.csv")
+
+
 # ---------------------------------------------------------------------------------------------------------------------
 # The two sides
 
@@ -422,6 +432,13 @@ def test_a_bad_row_of_the_inputs_stays_a_row():
         (None, "bad row: 3 fields"),
         ("2", ""),
     ]
+
+
+@pytest.mark.parametrize("first", ["{oops", '{"image": "1.png"', '{"image": "1\\u0000.png"}'])
+def test_the_first_input_may_be_the_bad_one(first):
+    write("1.png", png(1))
+    write("t.jsonl", first + '\n{"image": "1.png"}\n')
+    assert [bool(record.error) for record in inputs("t.jsonl")] == [True, False]
 
 
 def test_pythons_objects_as_records(capsys):
