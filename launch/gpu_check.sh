@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
-# Does it all work on this CUDA machine, and how fast? Runs the gpu tests and the benchmarks, and prints one table.
-# It needs pytest, but no network. Logs go to runs/gpu_check/.
+# Does it all work on this CUDA machine, and how fast? Tests the demos, times the published presets beside the
+# originals, and probes precision, the loader and several ranks. It needs pytest with xdist, but no network.
+# Tables and logs go to runs/gpu_check/; --only tests, presets or probes runs a part.
 set -euo pipefail
 # shellcheck source=launch/environment.sh
 source "$(dirname "$0")/environment.sh"
