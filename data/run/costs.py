@@ -105,23 +105,25 @@ class WithoutValues(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-def hollow_out(model: nn.Module) -> None:
-    """Replace the model's tensors by ones that pass for a CPU's, as autocast needs, and take no memory."""
-    from torch._subclasses import FakeTensorMode
-
-    mode = FakeTensorMode(allow_non_fake_inputs=True)
-    stand_ins: dict[Tensor, Tensor] = {}  # so that tied weights stay tied
+def replace_tensors(model: nn.Module, make: Callable[[Tensor], Tensor]) -> None:
+    """Put make(tensor) in the place of each weight and buffer. Tied weights stay tied."""
+    made: dict[Tensor, Tensor] = {}
     for module in model.modules():
-        own = {**module._parameters, **module._buffers}
-        for name, tensor in own.items():
+        for name, tensor in {**module._parameters, **module._buffers}.items():
             if tensor is None:
                 continue
-            if tensor not in stand_ins:
-                with mode:
-                    empty = torch.empty(tensor.shape, dtype=tensor.dtype)
-                    is_weight = isinstance(tensor, nn.Parameter)
-                    stand_ins[tensor] = nn.Parameter(empty, tensor.requires_grad) if is_weight else empty
-            setattr(module, name, stand_ins[tensor])
+            if tensor not in made:
+                is_weight = isinstance(tensor, nn.Parameter)
+                made[tensor] = nn.Parameter(make(tensor), tensor.requires_grad) if is_weight else make(tensor)
+            setattr(module, name, made[tensor])
+
+
+def hollow_out(model: nn.Module) -> None:
+    """Give the model tensors that pass for a CPU's, as autocast needs, and take no memory."""
+    from torch._subclasses import FakeTensorMode
+
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        replace_tensors(model, lambda tensor: torch.empty(tensor.shape, dtype=tensor.dtype))
 
 
 def count(
