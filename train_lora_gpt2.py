@@ -1,8 +1,8 @@
 """LoRA: fine-tune GPT-2 to describe records, from the raw data to the scores.
 
     python train_lora_gpt2.py                                        # the demo: no network, no files
-    torchrun --nproc_per_node 1 train_lora_gpt2.py --preset e2e --train_data train.txt --valid_data valid.txt
-    python train_lora_gpt2.py --mode sample --out_dir runs/mine --prompt 'name : The Mill | food : French'
+    python train_lora_gpt2.py --preset e2e_small --train_data pairs.csv --val_fraction 0.1 --out_dir runs/mine
+    python train_lora_gpt2.py --mode predict --init runs/mine --inputs prompts.csv --output answers.csv
 
 GPT-2 stays frozen, and two thin matrices in each attention layer learn a change to its weights. This is Hu et al. 2021,
 as built in microsoft/LoRA, whose flags and files work here.
@@ -14,7 +14,8 @@ Map of this file (data/lora/ reads and writes the files; docs/developing.md show
     Optimizer    the original's AdamW, and its schedules
     train        the loop
     Decoding     beam search
-    Evaluation, sampling and export
+    Evaluation
+    Answers      predict, from_pretrained, sampling and export
     Details      the chunked loss, Plan, building the model
     Presets, main
 
@@ -28,7 +29,6 @@ import functools
 import math
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -46,9 +46,9 @@ if TYPE_CHECKING or not __package__:  # a plain file in a clone
     from data.console import say, world_size
     from data.errors import UserError, blame, exit_on_user_error
     from data.formats import files, text, weights
-    from data.lora import batches, demo, evals, flags as lora_flags, original
+    from data.lora import batches, demo, evals, export as lora_export, flags as lora_flags, original
     from data.lora.batches import Batch
-    from data.run import checkpoints, costs, fields, flags
+    from data.run import answers, checkpoints, costs, exports, fields, flags, predictor
     from data.run.fields import fixed, option, per_start, pretrained, shape, source
     from data.run.kinds import Amount, BatchSize, Count, CountOrZero, Length
 else:  # installed as nanorecipes
@@ -60,9 +60,9 @@ else:  # installed as nanorecipes
     from .data.console import say, world_size
     from .data.errors import UserError, blame, exit_on_user_error
     from .data.formats import files, text, weights
-    from .data.lora import batches, demo, evals, flags as lora_flags, original
+    from .data.lora import batches, demo, evals, export as lora_export, flags as lora_flags, original
     from .data.lora.batches import Batch
-    from .data.run import checkpoints, costs, fields, flags
+    from .data.run import answers, checkpoints, costs, exports, fields, flags, predictor
     from .data.run.fields import fixed, option, per_start, pretrained, shape, source
     from .data.run.kinds import Amount, BatchSize, Count, CountOrZero, Length
 
@@ -83,17 +83,18 @@ class Config:
     # The run. per_start: never taken over from a checkpoint
     preset: str = ""  # * named settings; --config and flags win over them
     config: str = per_start("")  # * a YAML file of flags
-    mode: Literal["train", "eval", "sample", "export"] = per_start("train")  # * what to do
+    mode: Literal["train", "eval", "sample", "predict", "export"] = per_start("train")  # * what to do
     out_dir: str = per_start("")  # * folder or URL, resumed if it has a checkpoint; default: $PT_OUTPUT_DIR or in runs/
     run_name: str = ""  # the run's name in wandb
-    init: str = per_start("")  # * starting weights: a run or checkpoint of ours, or one of the original's .pt files
+    init: str = per_start("")  # * starting weights: our run, checkpoint or export, or the original's .pt file
     init_partial: bool = per_start(False)  # let --init leave out, and list, the tensors that do not fit
     best: bool = False  # * evaluate, sample and export the weights with the lowest validation loss, not the last
     seed: int = fixed(10)  # * seed of the adapter, the sample order and dropout
     offline: bool = per_start(False)  # use local model files only, and keep wandb offline
     dry_run: bool = per_start(False)  # * say what training would cost, and stop; needs no weights, data or GPU
     world_size: CountOrZero = per_start(0)  # for --dry_run: the number of devices; default: the launcher's
-    output: str = per_start("")  # for --dry_run: a JSON file for its figures
+    inputs: str = per_start("")  # * for --mode predict: prompts or chats, in any format that --train_data takes
+    output: str = per_start("")  # * its answers: .jsonl, .csv or .parquet; for --dry_run, a JSON file of its figures
 
     # Model. pretrained, shape: --init brings it along, and a run cannot change it
     model_card: str = pretrained("gpt2.md")  # * gpt2.sm, gpt2.md, gpt2.lg, or any GPT-2 by hub name or folder
@@ -102,10 +103,14 @@ class Config:
     lora_dropout: Amount = fixed(0.0, below=1)  # dropout on the adapter's input
 
     # Data. source: names data. fixed: a run cannot change it
-    train_data: str = source("")  # * E2E text or CSV, WebNLG, DART, or your own table: CSV, JSON, JSON Lines or parquet
-    valid_data: str = source("")  # * held-out rows, in any of those formats
+    train_data: str = source("")  # * a table (CSV, JSON, parquet) of pairs or chats; plain text; E2E, WebNLG or DART
+    val_data: str = source("")  # * held-out rows; default: the validation split of --train_data, if it has one
+    valid_data: str = source("")  # the original's name for --val_data
+    val_split: str = ""  # the split to hold out, such as test; default: val, valid, validation or dev
+    val_fraction: Amount = fixed(0.0, below=1)  # * the share of --train_data to hold out, if it has no validation split
     context_column: str = ""  # * the input's column; default: instruction, then context, input, prompt or source
     completion_column: str = ""  # * the column to be learnt; default: completion, ref, output, response or target
+    data_kind: Literal["auto", "pairs", "records", "plain"] = "auto"  # plain: prompts are continued. auto: as trained
     tokenize_e2e: bool = True  # split the references of E2E's CSV into words, as in the original's text files
     seq_len: Length = fixed(512)  # * tokens in a row; longer rows are cut
     workers: CountOrZero = 0  # loader processes for each rank
@@ -137,7 +142,7 @@ class Config:
     eval_samples: CountOrZero = 0  # * at most this many rows for the loss, and contexts for the scores; 0 for all
     loss_samples: CountOrZero | None = None  # another limit for the loss alone, which is taken more often
     generate: bool = False  # * after training, or in --mode eval: generate for each context and score the texts
-    prompt: str = ""  # * the context for --mode sample; default: the first of --valid_data
+    prompt: str = ""  # * the context for --mode sample; default: the first that is held out
     batch_size: BatchSize = 10  # contexts that the beam search takes at once; in training see --train_batch_size
     beam: Count = 1  # * hypotheses that the search keeps; 1 is greedy
     eval_len: Count = 256  # * tokens generated at most
@@ -152,7 +157,7 @@ class Config:
     lower: bool = False  # lower the case before scoring
     filter: Literal["all", "seen", "unseen"] = "all"  # WebNLG: which categories to score
     ref_unique_file: str = ""  # a file with a group id for each row; a group, not a context, then shares references
-    input_file: str = ""  # contexts and references for the scores; default: --valid_data
+    input_file: str = ""  # contexts and references for the scores; default: the held-out rows
     sample_file: str = per_start("")  # score these stored predictions, without running a model
     output_file: str = per_start("beam_prediction.jsonl")  # generated ids, inside --out_dir
     output_pred_file: str = per_start("")  # generated texts; default: <out_dir>/samples/predictions.txt
@@ -382,7 +387,7 @@ def learning_rate(cfg: Config, step: int, steps: int) -> float:
 
 
 def train(cfg: Config, device: torch.device, stop: common.StopRequest) -> None:
-    data = batches.open_data(cfg)
+    data = batches.open_data(cfg, common.on_rank_0)
     references = evals.open_references(cfg)
     plan = Plan(cfg, data.training.count)  # which rows each update takes: a pure function of the step
     start = find_start(cfg, best=False)  # a checkpoint to resume, --init, or nothing
@@ -599,7 +604,7 @@ def held_out_loss(
         results = common.measure(work, requests, "held-out loss", device, held_out, cfg.workers)
     means = common.term_averages(sums for sums, _ in results)
     if "main" not in means:
-        raise UserError(f"--valid_data: no completion starts within --seq_len {cfg.seq_len}")
+        raise UserError(f"no held-out completion starts within --seq_len {cfg.seq_len}")
     return {
         "loss": means["main"],
         **common.by_log_name(means),
@@ -623,16 +628,16 @@ def generation_scores(
 
 def evaluate(cfg: Config, device: torch.device) -> dict[str, float]:
     encoder = batches.encoder_for(cfg)
+    table = None if cfg.sample_file and cfg.generate else batches.open_held_out(cfg, common.on_rank_0)
     references = evals.open_references(cfg)
     if cfg.sample_file and references:
         with blame("sample_file"):
             predictions = references.read_ids(cfg.sample_file)
         scores = common.on_rank_0(lambda: evals.text_scores(references, predictions, encoder, cfg))
     else:
-        table = batches.open_table(cfg, "valid_data", encoder)
         start = find_start(cfg, cfg.best)
         if not table and not references:
-            raise UserError("nothing to evaluate: give --valid_data, or --generate with --input_file")
+            raise UserError("nothing to evaluate: give --val_data, or --generate with --input_file")
         model = load_model(cfg, start, device)
         held_out = batches.builder(cfg, model.config.vocab_size, table, training=False) if table else None
         scores = {
@@ -656,13 +661,41 @@ def conclude(
     if validation and (not cfg.best or validation["loss"] == progress.best):
         scores = generation_scores(model, references, cfg, device)
         common.report(cfg.out_dir, {"step": progress.step, **validation, **scores})
-    elif cfg.valid_data or references:  # the best weights are earlier ones, or there was no update left to do
+    elif references or batches.held_out_rows(cfg):  # the best weights are earlier ones, or no update was left to do
         evaluate(cfg, device)
     common.finish(cfg.out_dir, progress.step)
 
 
 # ---------------------------------------------------------------------------------------------------------------------
-# Sampling and export
+# Answers
+
+
+def answerer(cfg: Config, device: torch.device) -> answers.Answerer:
+    """How a prompt is read, and how a batch of them is answered: by the search that the scores are of."""
+    model = load_model(cfg, find_start(cfg, cfg.best), device)
+    encoder = batches.encoder_for(cfg)
+    source = batches.source_for(cfg, "inputs")
+
+    def answer(prompts: list[list[int]]) -> list[dict[str, Any]]:
+        continuations = generate_all(model, prompts, cfg, device)
+        return [evals.answer_to(prompt, ids, encoder, cfg) for prompt, ids in zip(prompts, continuations)]
+
+    read = batches.PromptReader(source, encoder, cfg.data_kind, model.config.vocab_size)
+    at_once = 4 * cfg.batch_size  # so that generate_all finds prompts of like length, and repeated ones
+    return answers.Answerer(read, answer, at_once, model, source.wanted())
+
+
+def predict(cfg: Config, device: torch.device) -> None:
+    """Write a row to --output for each of --inputs."""
+    inputs = answers.open_inputs(cfg, batches.source_for(cfg, "inputs").wanted(), common.on_rank_0)
+    answers.predict(cfg, inputs, answerer(cfg, device), device, common.gather, common.on_rank_0)
+
+
+def from_pretrained(path: str | os.PathLike[str], device: str = "auto", **settings: Any) -> predictor.Predictor:
+    """A run, checkpoint or export, with `.predict(prompts)`. `settings` are flags, such as beam=5."""
+    with predictor.loading(path, device, settings, parse_config) as (cfg, place):
+        cfg.precision = common.pick_precision(cfg.precision, place)
+        return predictor.Predictor(cfg, place, answerer(cfg, place))
 
 
 def sample(cfg: Config, device: torch.device) -> str:
@@ -678,29 +711,14 @@ def sample(cfg: Config, device: torch.device) -> str:
 
 
 def export(cfg: Config) -> None:
-    """Write export/merged/ for transformers and, if there is an adapter, export/adapter/ for PEFT."""
-    model, _ = build_model(cfg, find_start(cfg, cfg.best))
+    """Write export/, which stands alone, with the weights for transformers, PEFT and the original."""
+    start = find_start(cfg, cfg.best)
+    model, _ = build_model(cfg, start)
     weights.require_place([name for name in model.own_weights() if not original.is_adapter(name)], "GPT-2's layout")
-    state = model.state_dict()
     folder = files.join(cfg.out_dir, "export")
-    alpha = cfg.lora_alpha or 0
-    tokenizer = None
-    with suppress(UserError):  # a model that only ever read token ids may have none
-        tokenizer = batches.encoder_for(cfg).tokenizer
-
-    def write() -> None:
-        original.write_transformers(f"{folder}/merged", state, alpha / (cfg.lora_dim or 1), model.config, tokenizer)
-        if not cfg.lora_dim:
-            return
-        base = original.hub_name(cfg.model_card)
-        if model.changed or model.pretrained.intersection(model.trained()):  # the adapter belongs to these weights
-            base = f"{folder}/base"
-            original.write_transformers(base, state, 0.0, model.config, tokenizer)
-        if os.path.isdir(base):
-            base = os.path.abspath(base)
-        original.write_peft(f"{folder}/adapter", state, base, alpha, cfg.lora_dropout)
-
-    common.on_rank_0(write)
+    has_own_base = bool(model.changed or model.pretrained.intersection(model.trained()))
+    step = start.step_score().get("step")
+    common.on_rank_0(lambda: lora_export.write(folder, model.state_dict(), model.config, cfg, has_own_base, step))
     say(f"wrote {', '.join(f'{folder}/{name}' for name in files.names_in(folder))}")
 
 
@@ -792,7 +810,7 @@ def find_start(cfg: Config, best: bool) -> common.Start:
     def open_theirs(path: str) -> tuple[str, None]:
         if not files.exists(path):
             raise UserError(f"{path} does not exist")
-        return path, None  # read by build_model
+        return exports.weights_in(path), None  # read by build_model
 
     places = [common.Place("out_dir", cfg.out_dir, resume=True, best=best), common.Place("init", cfg.init, best=best)]
     return common.find_start(cfg, places, open_theirs, needs_weights=False)  # GPT-2 itself can be evaluated
@@ -957,6 +975,8 @@ def main(argv: Sequence[str] | None = None) -> None:
                 evaluate(cfg, device)
             elif cfg.mode == "sample":
                 sample(cfg, device)
+            elif cfg.mode == "predict":
+                predict(cfg, device)
             else:
                 export(cfg)
 

@@ -8,8 +8,7 @@ import itertools
 import json
 import sys
 from bisect import bisect
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,14 +17,16 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
+from ..batching import sources
 from ..batching.order import Order, Tally
 from ..batching.packing import Runs, join
 from ..console import say
 from ..errors import UserError, blame
-from ..formats import columns, delimited, files, notes, plain, tables, weights
+from ..formats import columns, conversations, delimited, files, notes, plain, tables, weights
+from ..formats.records import Record
 from ..run.fields import AnyConfig
 from . import original
-from .samples import Pair, Source
+from .samples import Pair, Source, checked, is_ids, kind_of
 
 MAX_TEXT = 1 << 20  # characters of one text that are tokenized, and of a chunk of texts; each takes about 100 bytes
 
@@ -118,15 +119,30 @@ def encoded(pairs: Iterable[Pair], encoder: Encoder) -> Iterator[tuple[Pair, lis
             yield pair, context, completion
 
 
+class Side(NamedTuple):
+    """The rows to train on, or those held out, as the shared reader has dealt them."""
+
+    source: Source
+    records: sources.Source
+
+    @property
+    def url(self) -> str:
+        return self.source.url
+
+    def pairs(self) -> Iterator[Pair]:
+        pairs = (pair for record in self.records for pair in self.source.pairs_in(record.row, record.where))
+        return checked(pairs, self.url)
+
+
 class Table:
     """A file's rows as token ids, mapped from the cache, so that memory does not grow with the data.
 
     `tokens` is all rows end to end; `index` has each row's start, context length, length and line (or entry) number.
     """
 
-    def __init__(self, source: Source, encoder: Encoder) -> None:
+    def __init__(self, source: Source | Side, encoder: Encoder) -> None:
         self.url = source.url
-        self.folder = files.cache_dir() / "tokens-2" / _cache_key(source, encoder)
+        self.folder = files.cache_dir() / "tokens-3" / _cache_key(source, encoder)
         if not files.is_whole(self.folder):
             with files.create_folder(self.folder) as draft:
                 _tokenize(source, encoder, draft)
@@ -134,11 +150,10 @@ class Table:
         self.count = about["rows"]
         self.largest_id = about["largest_id"]
         self.fingerprint = f"{self.count} rows ({about['sha256'][:12]})"  # of the ids, so the file's form may change
-        self.unit = about["unit"]  # "line", "entry" or "row"
-        self.parts = tables.parts(source.url)
-        self.part_ends = list(itertools.accumulate(about["rows_in_parts"]))
-        for remark in about["notes"]:  # a start that finds the cache says what the first one said
-            notes.add(self.parts[0], remark)
+        self.kind = about["kind"]  # for --data_kind
+        self.places = about["places"]  # for each run of rows from one file: its first row, and `file, line` or the like
+        for where, remark in about["notes"]:  # a start that finds the cache says what the first one said
+            notes.add(where, remark)
 
     @functools.cached_property
     def _maps(self) -> tuple[np.ndarray, np.ndarray]:
@@ -152,19 +167,23 @@ class Table:
         """(ids, how many of them are context, where the row came from)."""
         tokens, index = self._maps
         start, context, length, line = index[number].tolist()
-        where = f"{self.parts[bisect(self.part_ends, number)]}, {self.unit} {line}"
-        return np.array(tokens[start : start + length], np.int64), context, where
+        _, place = self.places[bisect(self.places, [number + 1]) - 1]
+        return np.array(tokens[start : start + length], np.int64), context, f"{place} {line}"
 
 
-def _cache_key(source: Source, encoder: Encoder) -> str:
+def _cache_key(rows: Source | Side, encoder: Encoder) -> str:
     """Of the content, the tokenizer, and the code between them, so that no edit is outlived by the cache."""
-    first_rows = list(itertools.islice(source.pairs(), 16))  # these show code that is patched from elsewhere
+    source = rows.source if isinstance(rows, Side) else rows
+    first_rows = list(itertools.islice(rows.pairs(), 16))  # these show code that is patched from elsewhere
     first_ids = [ids for _, *ids in encoded(first_rows, encoder)]
-    digest = hashlib.sha256(repr([source[1:], first_ids, encoder.describe()]).encode())
+    digest = hashlib.sha256(ascii([source, first_ids, encoder.describe()]).encode())
+    if isinstance(rows, Side):  # an index is named after its content
+        digest.update(rows.records.index.folder.name.encode() + rows.records.numbers.tobytes())
     classes = [Source, Encoder, type(source), type(encoder)]  # a script may have subclasses
-    modules = [plain, delimited, columns, tables, *(sys.modules.get(kind.__module__) for kind in classes)]
+    modules = [plain, delimited, columns, tables, conversations, *(sys.modules.get(cls.__module__) for cls in classes)]
     code = filter(None, (getattr(module, "__file__", None) for module in modules))  # a notebook has no file
-    for url in [*filter(files.exists, dict.fromkeys(code)), *tables.parts(source.url)]:
+    content = [] if isinstance(rows, Side) else tables.parts(source.url)
+    for url in [*filter(files.exists, dict.fromkeys(code)), *content]:
         with files.open_binary(url) as file:
             for chunk in iter(functools.partial(file.read, 1 << 20), b""):
                 digest.update(chunk)
@@ -172,32 +191,44 @@ def _cache_key(source: Source, encoder: Encoder) -> str:
     return digest.hexdigest()[:32]
 
 
-def _tokenize(source: Source, encoder: Encoder, folder: Path) -> None:
+def _tokenize(source: Source | Side, encoder: Encoder, folder: Path) -> None:
     digest = hashlib.sha256()
-    rows_in: Counter[str] = Counter()
-    start = 0
-    largest = 0
+    places: list[tuple[int, str]] = []
+    kinds = set()
+    said_before: dict[str, list[str]] = {}  # by the shared reader, which repeats its own remarks
+    count = start = largest = 0
     with open(folder / "tokens", "wb") as tokens, open(folder / "index", "wb") as index:
-        for pair, context, completion in encoded(source.pairs(), encoder):
+        for pair, context, completion in encoded(_noting(source.pairs(), said_before), encoder):
             ids = np.array(context + completion, "<i4")
-            *_, unit, line = pair.where.split()
-            entry = np.array([start, len(context), len(ids), int(line)], "<i8")
+            place, _, line = pair.where.rpartition(" ")
+            entry = np.array([start, len(context), len(ids), int(line) if line.isdigit() else 0], "<i8")
             tokens.write(ids.tobytes())
             index.write(entry.tobytes())
             digest.update(entry[:3].tobytes() + ids.tobytes())
-            rows_in[notes.file_of(pair.where)] += 1
+            if not places or places[-1][1] != place:
+                places.append((count, place))
+            kinds.add(kind_of(pair))
+            count += 1
             start += len(ids)
             largest = max(largest, int(ids.max()))
-    parts = tables.parts(source.url)
     about = {
-        "rows": sum(rows_in.values()),
-        "rows_in_parts": [rows_in[part] for part in parts],
-        "unit": unit,
+        "rows": count,
+        "places": places,
+        "kind": kinds.pop() if len(kinds) == 1 else "pairs",
         "largest_id": largest,
         "sha256": digest.hexdigest(),
-        "notes": [remark for part in parts for remark in notes.on(part)],
+        "notes": [[url, note] for url, old in said_before.items() for note in notes.on(url) if note not in old],
     }
     (folder / "about.json").write_text(json.dumps(about))
+
+
+def _noting(pairs: Iterable[Pair], said_before: dict[str, list[str]]) -> Iterator[Pair]:
+    """Fills in, for each file, the remarks that had been made on it when its first pair came."""
+    for pair in pairs:
+        url = notes.file_of(pair.where)
+        if url not in said_before:
+            said_before[url] = list(notes.on(url))
+        yield pair
 
 
 class Batch(NamedTuple):
@@ -280,7 +311,8 @@ def encoder_for(cfg: AnyConfig) -> Encoder:
 
 
 def source_for(cfg: AnyConfig, flag: str) -> Source:
-    return Source(getattr(cfg, flag), cfg.context_column, cfg.completion_column, cfg.tokenize_e2e)
+    use = {"train_data": "training", "inputs": "inputs"}.get(flag, "held out")
+    return Source(getattr(cfg, flag), cfg.context_column, cfg.completion_column, cfg.tokenize_e2e, use)
 
 
 def open_table(cfg: AnyConfig, flag: str, encoder: Encoder) -> Table | None:
@@ -307,19 +339,112 @@ def loss_rows(cfg: AnyConfig) -> int:
     return cfg.eval_samples if cfg.loss_samples is None else cfg.loss_samples
 
 
-def open_data(cfg: AnyConfig) -> Data:
+def _here(work: Callable[[], Any]) -> Any:
+    return work()
+
+
+def _val_flag(cfg: AnyConfig) -> str:
+    """--valid_data is the original's name for --val_data."""
+    return "valid_data" if cfg.valid_data and not cfg.val_data else "val_data"
+
+
+def open_sides(cfg: AnyConfig, training: bool, on_rank_0: Any = _here) -> tuple[Side | None, Side | None, str]:
+    """The rows to train on, those held out, and what to say of them."""
+    train_source = source_for(cfg, "train_data")
+    val_source = source_for(cfg, _val_flag(cfg))
+    wanted = val_source.wanted()  # of either side. `Side.pairs` insists on the columns that are named for training
+    try:
+        data = sources.open_data(cfg, wanted, on_rank_0, training, val_data=val_source.url)
+    except UserError as error:
+        raise UserError(str(error).replace("--val_data:", f"--{_val_flag(cfg)}:", 1)) from None
+    train = Side(train_source, data.train) if data.train else None
+    val = Side(val_source if val_source.url else train_source, data.val) if data.val else None
+    return train, val, data.summary()
+
+
+def held_out_rows(cfg: AnyConfig) -> Side | None:
+    return open_sides(cfg, training=False)[1]
+
+
+def open_data(cfg: AnyConfig, on_rank_0: Any = _here) -> Data:
+    """Says what it has read, and fills in --data_kind."""
     encoder = encoder_for(cfg)
+    train, val, summary = open_sides(cfg, True, on_rank_0)
+    assert train
+    say(summary)
     with blame("train_data"):
-        training = Table(source_for(cfg, "train_data"), encoder)
-    return Data(training, open_table(cfg, "valid_data", encoder))
+        training = Table(train, encoder)
+    with blame(_val_flag(cfg) if val and val.source.use != "training" else "train_data"):
+        held_out = Table(val, encoder) if val else None
+    if cfg.data_kind == "auto":
+        cfg.data_kind = training.kind
+    say(example(training, encoder, cfg))
+    return Data(training, held_out)
+
+
+def open_held_out(cfg: AnyConfig, on_rank_0: Any = _here) -> Table | None:
+    """For --mode eval."""
+    _, val, summary = open_sides(cfg, False, on_rank_0)
+    if not val:
+        return None
+    say(summary)
+    with blame(_val_flag(cfg)):
+        return Table(val, encoder_for(cfg))
+
+
+def example(table: Table, encoder: Encoder, cfg: AnyConfig) -> str:
+    """The first row as the model gets it."""
+    ids, context, where = table.row(0)
+    first_target = 1 if cfg.obj == "jlm" else context
+    kept = ids[: cfg.seq_len].tolist()
+    parts = [kept[:first_target], kept[first_target:]]
+    shown = list(map(str, parts))
+    with suppress(UserError):  # a model that only reads token ids
+        shown = [encoder.tokenizer.decode(part, clean_up_tokenization_spaces=False) for part in parts]
+    read, learnt = (repr(text if len(text) <= 400 else f"{text[:200]} ... {text[-200:]}")[1:-1] for text in shown)
+    return f"an example of {len(kept)} tokens ({where}), with its targets in [[ ]]:\n  {read}[[{learnt}]]"
+
+
+def prompt_of(context: Any, encoder: Encoder, data_kind: str) -> list[int]:
+    """The ids that generation starts from. A model of plain text continues the context, and any other answers it."""
+    if not isinstance(context, str):
+        return context
+    if data_kind == "plain":
+        ((start, text),) = encoder.encode([Pair("", "", context)])
+        return start + text[:-1] if context else start
+    ((ids, _),) = encoder.encode([Pair("", context, "")])
+    return ids
+
+
+@dataclass
+class PromptReader:
+    """What the loader's workers run in --mode predict: an input in, its ids out."""
+
+    source: Source
+    encoder: Encoder
+    data_kind: str
+    vocab_size: int
+
+    def __call__(self, record: Record) -> list[int]:
+        context = self.source.prompt_in(record.row, record.where)
+        if not (context.strip() if isinstance(context, str) else is_ids(context) and context):
+            raise UserError(f"{record.where}: the prompt must be some text, or a list of token ids")
+        ids = prompt_of(context, self.encoder, self.data_kind)
+        if max(ids) >= self.vocab_size:
+            raise UserError(f"{record.where}: the model does not know the token id {max(ids)}")
+        return ids
 
 
 def prompt_ids(cfg: AnyConfig, encoder: Encoder) -> list[int]:
     """For --mode sample: --prompt, or else the first held-out context."""
-    if not (cfg.prompt or cfg.valid_data):
+    held_out = None if cfg.prompt else held_out_rows(cfg)
+    if not (cfg.prompt or held_out):
         raise UserError("--mode sample needs --prompt")
-    pair = Pair("--prompt", cfg.prompt, "") if cfg.prompt else next(source_for(cfg, "valid_data").pairs())
-    context, _ = encoder.encode([pair])[0]
+    if held_out:
+        pair = next(held_out.pairs())
+    else:
+        pair = Pair("--prompt", source_for(cfg, "inputs").prompt_in({"context": cfg.prompt}, "--prompt"), "")
+    context = prompt_of(pair.context, encoder, cfg.data_kind)
     count_cut_prompts([pair], [context], cfg)
     return context
 

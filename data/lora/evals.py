@@ -17,10 +17,8 @@ from ..console import say
 from ..errors import UserError, blame
 from ..formats import files, text
 from ..run.fields import AnyConfig
-from .batches import MAX_TEXT, Encoder, count_cut_prompts, encoded, source_for
-from .samples import Pair
-
-RECORD = re.compile(r"[^:|\n]+ : [^\n]*")  # how the benchmarks' contexts look: `name : Aromi | area : riverside`
+from .batches import MAX_TEXT, Encoder, count_cut_prompts, encoded, held_out_rows, source_for
+from .samples import RECORD, Pair
 
 
 def first_paragraph(content: str) -> str:
@@ -149,11 +147,14 @@ def _text(content: Any, encoder: Encoder) -> str:
 def open_references(cfg: AnyConfig) -> References | None:
     if not cfg.generate:
         return None
-    flag = "input_file" if cfg.input_file else "valid_data"
-    if not getattr(cfg, flag):
+    source = source_for(cfg, "input_file") if cfg.input_file else held_out_rows(cfg)
+    if source is None:
         return None
-    with blame(flag):
-        pairs = list(source_for(cfg, flag).pairs())
+    with blame("input_file" if cfg.input_file else "valid_data" if cfg.valid_data else "val_data"):
+        pairs = list(source.pairs())
+    if all(pair.benchmark == "plain" for pair in pairs):
+        say("note: plain text has no contexts to generate for, so it is judged by its loss alone")
+        return None
     for pair in pairs:
         if len(pair.completion) > MAX_TEXT:
             raise UserError(f"{pair.where}: too long to be scored; shorten it, or give --generate=false")
@@ -180,6 +181,16 @@ def check_reach(references: References, encoder: Encoder, cfg: AnyConfig) -> dic
             say(f"warning: {len(places)} of {len(pairs)} references {problem}, such as {places[0]}; {fix}")
     cut = count_cut_prompts(references.prompt_pairs(), references.prompts(encoder), cfg)
     return {"cut_prompts": cut} if cut else {}
+
+
+def answer_to(prompt: list[int], ids: list[int], encoder: Encoder, cfg: AnyConfig) -> dict[str, Any]:
+    """For --mode predict: the text as `References.texts` gives it to the scorers, and how much of the prompt is cut."""
+    is_record = cfg.data_kind == "records" or (cfg.data_kind == "auto" and RECORD.fullmatch(encoder.decode(prompt)))
+    content = encoder.decode(ids)
+    answer: dict[str, Any] = {"prediction": first_paragraph(content) if is_record else content.strip()}
+    if len(prompt) > cfg.seq_len - cfg.eval_len:
+        answer["cut_tokens"] = len(prompt) - (cfg.seq_len - cfg.eval_len)
+    return answer
 
 
 def ids_file(cfg: AnyConfig) -> str:

@@ -46,6 +46,13 @@ def translate(given: dict[str, Any]) -> dict[str, Any]:
         if given["mode"] == "train":
             raise UserError("--data is the input of the beam search; in training give --train_data or --valid_data")
         given["valid_data"] = given.pop("data")
+    deals_anew = "val_fraction" in given or given.keys() >= {"train_data", "val_split"}
+    if deals_anew or given.keys() & {"val_data", "valid_data"}:  # either replaces a preset's or a stored run's
+        given = {"val_data": "", "valid_data": "", **given}
+    if given.get("val_data") and given.get("valid_data"):
+        raise UserError("--valid_data is the original's name for --val_data; give one of them")
+    if given.get("val_data"):
+        given.setdefault("input_file", "")
     if given.keys() & {"steps", "num_epochs"}:  # either replaces the length of a preset, or of a stored run
         given = {"steps": None, "num_epochs": None, "schedule_steps": None, **given}
     if os.environ.get("PT_OUTPUT_DIR"):
@@ -57,23 +64,22 @@ def require_weights(cfg: AnyConfig, given: Mapping[str, Any]) -> None:
     """The pretrained model is evaluated only if it is named, never in place of a missing run."""
     has_weights = cfg.init or cfg.sample_file or "model_card" in given or checkpoints.committed(cfg.out_dir)
     if cfg.mode != "train" and not has_weights:
-        raise UserError(
-            f"--mode {cfg.mode} needs weights, and {cfg.out_dir} has none; give --out_dir, --init or --model_card"
-        )
+        lacking = f", and {cfg.out_dir} has none" if "out_dir" in given or cfg.mode != "predict" else ""
+        raise UserError(f"--mode {cfg.mode} needs weights{lacking}; give --out_dir, --init or --model_card")
 
 
 def check_config(cfg: AnyConfig) -> None:
     fields.check_ranges(cfg)
     if cfg.dry_run:  # it needs no data
         return
-    if (cfg.generate or cfg.mode == "sample") and cfg.eval_len >= cfg.seq_len:
+    if (cfg.generate or cfg.mode in ("sample", "predict")) and cfg.eval_len >= cfg.seq_len:
         raise UserError(f"--eval_len {cfg.eval_len} leaves no room for the context within --seq_len {cfg.seq_len}")
     if cfg.mode == "train" and not cfg.train_data:
         raise UserError("nothing to train on: give --train_data")
     if cfg.mode == "train" and not (cfg.steps or cfg.num_epochs or cfg.lr_scheduler == "cycle"):
         raise UserError("give the length of the run with --steps or --num_epochs")
-    if cfg.mode == "eval" and not (cfg.valid_data or cfg.input_file):
-        raise UserError("nothing to evaluate: give --valid_data")
+    if cfg.mode == "eval" and not (cfg.val_data or cfg.valid_data or cfg.input_file or cfg.train_data):
+        raise UserError("nothing to evaluate: give --val_data")
     if cfg.mode == "train" and cfg.lr_scheduler in ("inv_sqrt", "dev_perf"):
         say(f"--lr_scheduler {cfg.lr_scheduler} keeps the rate constant, as it does in the original")
 

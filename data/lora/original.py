@@ -6,9 +6,7 @@ Our names are those inside transformers' GPT2Model, plus `lora_A` and `lora_B` o
 from __future__ import annotations
 
 import re
-import tempfile
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import safetensors.torch
@@ -17,6 +15,7 @@ from torch import Tensor
 
 from ..errors import UserError
 from ..formats import files, text, weights
+from ..run import exports
 
 CARDS = {
     "gpt2.sm": "openai-community/gpt2",
@@ -135,9 +134,9 @@ def write_transformers(folder: str, state: Mapping[str, Tensor], scale: float, c
         change = spread(state[layer + "lora_B"]) @ state[layer + "lora_A"]  # (out, in)
         merged[layer + "weight"] = state[layer + "weight"] + scale * change.T
     _write_tensors(files.join(folder, "model.safetensors"), {f"transformer.{k}": v for k, v in merged.items()})
-    with tempfile.TemporaryDirectory() as scratch:
-        config.save_pretrained(scratch)
-        if tokenizer is not None:
-            tokenizer.save_pretrained(scratch)
-        for path in Path(scratch).iterdir():
-            files.write_bytes(files.join(folder, path.name), path.read_bytes())
+    exports.save_pretrained(folder, config, *([] if tokenizer is None else [tokenizer]))
+
+
+def write_original(url: str, state: Mapping[str, Tensor]) -> None:
+    """For the original's gpt2_beam.py: the base and the unmerged adapter, under the prefix that its loader strips."""
+    weights.write(url, {"model_state_dict": {f"module.transformer.{name}": tensor for name, tensor in state.items()}})

@@ -2,19 +2,28 @@
 
 from __future__ import annotations
 
+import json
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ..errors import UserError
-from ..formats import notes, tables, text
+from ..errors import UserError, some
+from ..formats import conversations, notes, tables, text
+from ..formats.columns import BadRow
+from ..formats.reader import PLAIN_NAME
+from ..formats.records import Wanted
 
-CONTEXT_COLUMNS = ("context", "mr", "input", "prompt", "source")
-COMPLETION_COLUMNS = ("completion", "ref", "output", "response", "target")
+CONTEXT_COLUMNS = ("context", "mr", "input", "prompt", "source", "question")
+COMPLETION_COLUMNS = ("completion", "ref", "output", "response", "target", "answer")
 INSTRUCTION = ("instruction",)  # Alpaca's and Dolly's, which goes before the context
 CHAT = ("messages", "conversations", "conversation")
+TEXT = ("text",)  # plain text, all of which is learnt
+SPEAKERS = {"human": "User", "gpt": "Assistant"}
+RECORD = re.compile(r"[^:|\n]+ : [^\n]*")  # how the benchmarks' contexts look: `name : Aromi | area : riverside`
 E2E_SLOTS = {"name", "eatType", "food", "priceRange", "customer rating", "area", "familyFriendly", "near"}
 E2E_SLOT = r"(\w[\w ]*)\[([^\]]*)\]"
 E2E_NAMES = {"eatType": "Type", "priceRange": "price", "familyFriendly": "family friendly"}
@@ -26,83 +35,155 @@ class Pair(NamedTuple):
     where: str  # file and line, for messages
     context: Any  # text or, with the completion, token ids that already have their separator and end
     completion: Any
-    benchmark: str = "e2e"  # whose scores suit it: e2e, webnlg or dart
+    benchmark: str = "e2e"  # whose scores suit it: e2e, webnlg or dart; or plain, for text without a context
     seen: bool | None = None  # WebNLG: does its category occur in the training set?
 
 
 class Source(NamedTuple):
-    """A file, and how to read it."""
+    """A file, and how to read it: first as rows, and then each row as pairs."""
 
     url: str
     context_column: str = ""
     completion_column: str = ""
     tokenize_e2e: bool = True  # split the references of E2E's CSV into words, as in the original's text files
+    use: str = "training"  # or "held out" or "inputs", where the usual columns do if the named ones are absent
 
     def pairs(self) -> Iterator[Pair]:
-        count = 0
-        blanks: Counter[str] = Counter()
-        first_blank: dict[str, str] = {}
-        for pair in self._read():
-            is_text = isinstance(pair.context, str) and isinstance(pair.completion, str)
-            is_ids = _is_ids(pair.context) and _is_ids(pair.completion) and pair.context
-            if not is_text and not is_ids:
-                raise UserError(f"{pair.where}: context and completion must both be text, or both lists of token ids")
-            count += 1
-            for role in ("context", "completion"):
-                if is_text and not getattr(pair, role).strip():
-                    blanks[role] += 1
-                    first_blank.setdefault(role, pair.where)
-            yield pair
-        if not count:
-            raise UserError(f"{self.url} has no rows")
-        for role, where in first_blank.items():
-            notes.add(where, f"{blanks[role]} of {count} rows have an empty {role}, such as {where.split(', ')[-1]}")
+        return checked(self._read(), self.url)
 
     def _read(self) -> Iterator[Pair]:
-        if not self._names_columns() and _is_e2e_text(self.url):
-            return self._from_e2e_text()
-        return self._from_table()
+        used = self.wanted().roles.values()
+        for where, row in self.rows():
+            yield from self.pairs_in(row, where)
+            tables.unused(row, where, *used)
 
     def _names_columns(self) -> bool:
         """If the user names a column, the file is their own and no benchmark's."""
         return bool(self.context_column or self.completion_column)
 
+    def _names_for(self, named: str, usual: Sequence[str]) -> Sequence[str]:
+        if not named:
+            return usual
+        return [named] if self.use == "training" else [named, *usual]
+
     def _columns(self) -> tuple[Sequence[str], Sequence[str]]:
         """The accepted names of the two columns."""
-        context = [self.context_column] if self.context_column else CONTEXT_COLUMNS + INSTRUCTION
-        completion = [self.completion_column] if self.completion_column else COMPLETION_COLUMNS
-        return context, completion
+        context = self._names_for(self.context_column, CONTEXT_COLUMNS + INSTRUCTION)
+        return context, self._names_for(self.completion_column, COMPLETION_COLUMNS)
 
-    def _from_table(self) -> Iterator[Pair]:
-        is_json = tables.has_records(self.url) and not tables.is_parquet(self.url)
-        context_column, completion_column = self._columns()
-        for where, row in tables.read(self.url, context_column, completion_column):
-            is_pair = self._names_columns() or tables.find(row, completion_column)
-            if not is_pair and ("entries" in row or "tripleset" in row):
-                yield from _from_triples(row, where)
+    def _takes_usual_columns(self) -> bool:
+        return self.use != "training" or not self._names_columns()
+
+    def wanted(self) -> Wanted:
+        """For the shared reader, which indexes, splits and describes the rows."""
+        reader = RowReader(self._replace(url=""))
+        _, completion = self._columns()
+        context = self._names_for(self.context_column, CONTEXT_COLUMNS)
+        roles = {"context": [name for name in context if name != self.completion_column]}
+        if self.use == "inputs" or not self.context_column:
+            roles["instruction"] = list(INSTRUCTION)
+        if self.use == "inputs" or not self._names_columns():
+            roles.update(chat=list(CHAT), text=list(TEXT))
+        if self.use == "inputs":
+            return Wanted({}, roles, any_of=list(roles), reader=reader)
+        roles.update(completion=list(completion), seen=["cate"], benchmark=["benchmark"])
+        return Wanted({}, roles, key=["instruction", "context"], reader=reader)
+
+    # Rows
+
+    def rows(self) -> Iterator[tables.Row]:
+        if self._takes_usual_columns() and not tables.has_records(self.url):
+            first_line = next((line for _, line in text.read_lines(self.url) if line.strip()), "")
+            if "||" in first_line:
+                return self._rows_of_e2e_text()
+            names = [name for column in self.wanted().roles.values() for name in column]
+            if PLAIN_NAME.search(self.url) and not tables.find(re.split(r"[,;\t|]", first_line), names):
+                return self._rows_of_lines()
+        return self._rows_of_table()
+
+    def _rows_of_table(self) -> Iterator[tables.Row]:
+        context, completion = self._columns()
+        either = CHAT + TEXT if self._takes_usual_columns() else ()
+        needed = [[*context, *either]] if self.use == "inputs" else [[*context, *either], [*completion, *either]]
+        for where, row in tables.read(self.url, *needed, lenient=self.use == "inputs"):
+            may_be_triples = self._takes_usual_columns() and not tables.find(row, completion)
+            if may_be_triples and ("entries" in row or "tripleset" in row):
+                yield from map(_as_row, _from_triples(row, where))
+            else:
+                yield where, row
+
+    def _rows_of_e2e_text(self) -> Iterator[tables.Row]:
+        for number, line in text.read_lines(self.url):
+            where = f"{self.url}, line {number}"
+            if not line.replace("|", "").strip():
                 continue
-            _refuse_chat(row, where, completion_column)
-            pair = self._pair(row, where)
-            if not is_json and not self._names_columns() and _is_e2e(row, pair):  # JSON holds what is converted
-                pair = self._from_e2e(pair)
-            yield pair
+            parts = line.strip().split("||")
+            problem = f"expected one || between context and reference, found {len(parts) - 1}"
+            if len(parts) == 2:
+                yield where, {"context": parts[0].strip(), "completion": parts[1].strip()}
+            elif self.use == "inputs":
+                yield where, BadRow(problem)
+            else:
+                raise UserError(f"{where}: {problem}")
 
-    def _pair(self, row: dict[str, Any], where: str) -> Pair:
-        context_columns = self._context_columns(row)
-        _, completion_column = self._columns()
-        context = _joined([_cell(row, column, where) for column in context_columns])
-        completion = _cell(row, completion_column, where)
+    def _rows_of_lines(self) -> Iterator[tables.Row]:
+        for number, line in text.read_lines(self.url):
+            if line.strip():
+                yield f"{self.url}, line {number}", {"context" if self.use == "inputs" else "text": line.strip()}
+
+    # Pairs
+
+    def pairs_in(self, row: dict[str, Any], where: str) -> list[Pair]:
+        """One for most rows; for a chat, one for each of the assistant's turns."""
+        turns = self._turns(row, where)
+        if turns is not None:
+            replies = [number for number, turn in enumerate(turns) if turn["from"] == "gpt"]
+            if not replies:
+                raise UserError(f"{where}: the chat has no turn of the assistant; add one, or remove this row")
+            return [Pair(where, _transcript(turns[:number]), turns[number]["value"]) for number in replies]
+        if self._is_plain(row):
+            return [Pair(where, "", _cell(row, TEXT, where) or "", "plain")]
+
+        context = self._context(row, where)
+        completion = _cell(row, self._columns()[1], where)
         if completion is None:
             raise UserError(f"{where}: context and completion must both be text; fill in or remove this row")
-        if isinstance(row.get("cate"), int):  # WebNLG, as the original's scripts convert it
-            tables.unused(row, where, *context_columns, completion_column, ["cate"])
-            return Pair(where, context, completion, "webnlg", seen=bool(row["cate"]))
-        tables.unused(row, where, *context_columns, completion_column)
-        return Pair(where, context, completion)
+        if str(row.get("cate")).lower() in ("0", "1", "false", "true"):  # WebNLG, as the original's scripts convert it
+            return [Pair(where, context, completion, "webnlg", seen=str(row["cate"]).lower() in ("1", "true"))]
+        return [self._converted(row, Pair(where, context, completion, "dart" if _is_dart(row) else "e2e"))]
+
+    def prompt_in(self, row: dict[str, Any], where: str) -> Any:
+        """The context of a row that needs no completion. A chat's last turn is left out if it is the assistant's."""
+        turns = self._turns(row, where)
+        if turns is not None:
+            return _transcript(turns[:-1] if turns and turns[-1]["from"] == "gpt" else turns)
+        if tables.find(row, TEXT) and not tables.find(row, self._columns()[0]):
+            return _cell(row, TEXT, where)
+        return self._converted(row, Pair(where, self._context(row, where), "")).context
+
+    def _is_plain(self, row: dict[str, Any]) -> bool:
+        has_pair = any(tables.find(row, column) for column in self._columns())
+        return self._takes_usual_columns() and not has_pair and bool(tables.find(row, TEXT))
+
+    def _turns(self, row: dict[str, Any], where: str) -> list[dict[str, str]] | None:
+        """Those of a column of messages, or of a context and a completion of which one is such. None for no chat."""
+        context, completion = (row.get(tables.find(row, column) or "") for column in self._columns())
+        chat = row.get(tables.find(row, CHAT) or "") if self._takes_usual_columns() else None
+        if chat and tables.is_empty(completion):
+            with suppress(ValueError):  # a CSV holds it as text
+                chat = json.loads(chat) if isinstance(chat, str) else chat
+        elif _is_chat(context) or _is_chat(completion):
+            chat = [*_as_chat(context, "user"), *_as_chat(completion, "assistant")]
+        else:
+            return None
+        return conversations.read({"messages": chat, "system": row.get("system")}, where).turns
+
+    def _context(self, row: dict[str, Any], where: str) -> Any:
+        return _joined([_cell(row, column, where) for column in self._context_columns(row)])
 
     def _context_columns(self, row: dict[str, Any]) -> list[Sequence[str]]:
         """The columns that make up the context, in their order in it."""
-        if self.context_column:
+        if self.context_column and (self.use == "training" or tables.find(row, [self.context_column])):
             return [[self.context_column]]
         columns: list[Sequence[str]] = [INSTRUCTION, CONTEXT_COLUMNS]
         completion = tables.find(row, self._columns()[1])  # --completion_column may name one of them
@@ -111,15 +192,8 @@ class Source(NamedTuple):
             raise UserError(f"{self.url}: {completion} cannot be the context too; give --context_column")
         return present or [CONTEXT_COLUMNS + INSTRUCTION]
 
-    def _from_e2e_text(self) -> Iterator[Pair]:
-        for number, line in text.read_lines(self.url):
-            where = f"{self.url}, line {number}"
-            if not line.replace("|", "").strip():
-                continue
-            parts = line.strip().split("||")
-            if len(parts) != 2:
-                raise UserError(f"{where}: expected one || between context and reference, found {len(parts) - 1}")
-            yield Pair(where, parts[0].strip(), parts[1].strip())
+    def _converted(self, row: dict[str, Any], pair: Pair) -> Pair:
+        return self._from_e2e(pair) if not self._names_columns() and _is_e2e(row, pair) else pair
 
     def _from_e2e(self, pair: Pair) -> Pair:
         completion = pair.completion
@@ -129,16 +203,55 @@ class Source(NamedTuple):
         return Pair(pair.where, _e2e_context(pair.context), completion)
 
 
-def _is_e2e_text(url: str) -> bool:
-    if tables.has_records(url):
-        return False
-    first_line = next((line for _, line in text.read_lines(url) if line.strip()), "")
-    return "||" in first_line
+@dataclass
+class RowReader:
+    """`Source.rows` for any file. The shared reader's cache goes by this object's repr."""
+
+    source: Source
+
+    def __call__(self, url: str) -> Iterator[tables.Row]:
+        return self.source._replace(url=url).rows()
+
+
+def checked(pairs: Iterable[Pair], url: str) -> Iterator[Pair]:
+    """Refuses what is neither text nor token ids, and in the end says how many texts were empty."""
+    count = 0
+    blanks: Counter[str] = Counter()
+    first_blank: dict[str, str] = {}
+    for pair in pairs:
+        is_text = isinstance(pair.context, str) and isinstance(pair.completion, str)
+        are_ids = is_ids(pair.context) and is_ids(pair.completion) and pair.context
+        if not is_text and not are_ids:
+            raise UserError(f"{pair.where}: context and completion must both be text, or both lists of token ids")
+        count += 1
+        for role in ["completion"] if pair.benchmark == "plain" else ["context", "completion"]:
+            if is_text and not getattr(pair, role).strip():
+                blanks[role] += 1
+                first_blank.setdefault(role, pair.where)
+        yield pair
+    if not count:
+        raise UserError(f"{url} has no rows")
+    for role, where in first_blank.items():
+        notes.add(where, f"{blanks[role]} of {count} rows have an empty {role}, such as {where.split(', ')[-1]}")
+
+
+def kind_of(pair: Pair) -> str:
+    """What --data_kind is if all pairs are like this one. A benchmark's is a record, described in one paragraph."""
+    if pair.benchmark == "plain":
+        return "plain"
+    if not isinstance(pair.context, str):
+        return "auto"
+    is_record = RECORD.fullmatch(pair.context) and "\n\n" not in pair.completion.strip()
+    return "records" if is_record or pair.benchmark != "e2e" else "pairs"
 
 
 def _cell(row: dict[str, Any], column: Sequence[str], where: str) -> Any:
     """A whole number is the text that a CSV would have for it."""
-    value = tables.pick(row, column, where)
+    name = tables.find(row, column)
+    if not name:
+        flags = "--context_column and --completion_column"
+        raise UserError(f"{where}: no field {' or '.join(column)}; it has {some(list(row))}. Name yours with {flags}")
+    value = row[name]
     return str(value) if type(value) is int else value
 
 
@@ -150,10 +263,31 @@ def _joined(cells: list[Any]) -> Any:
     return filled[0] if len(filled) == 1 else filled
 
 
-def _refuse_chat(row: dict[str, Any], where: str, completion_column: Sequence[str]) -> None:
-    name = tables.find(row, completion_column) or tables.find(row, CHAT)
-    if name and isinstance(row[name], list) and any(isinstance(turn, dict) for turn in row[name]):
-        raise UserError(f"{where}: {name} holds a chat, which this recipe does not read; give context and completion")
+def _transcript(turns: Sequence[dict[str, str]]) -> str:
+    """The template for a chat so far. A lone question stands as it is, like a context in any other format."""
+    if len(turns) == 1:
+        return turns[0]["value"]
+    return "\n\n".join(f"{SPEAKERS[turn['from']]}: {turn['value']}" for turn in turns)
+
+
+def _is_chat(cell: Any) -> bool:
+    return isinstance(cell, list) and any(isinstance(turn, dict) for turn in cell)
+
+
+def _as_chat(cell: Any, role: str) -> list[Any]:
+    if tables.is_empty(cell):
+        return []
+    return cell if _is_chat(cell) else [{"role": role, "content": cell}]
+
+
+def _as_row(pair: Pair) -> tables.Row:
+    """One of WebNLG's or DART's sentences."""
+    mark = {"cate": pair.seen} if pair.benchmark == "webnlg" else {"benchmark": pair.benchmark}
+    return pair.where, {"context": pair.context, "completion": pair.completion, **mark}
+
+
+def _is_dart(row: dict[str, Any]) -> bool:
+    return row.get("benchmark") == "dart"
 
 
 def _is_e2e(row: dict[str, Any], pair: Pair) -> bool:
@@ -164,7 +298,7 @@ def _is_e2e(row: dict[str, Any], pair: Pair) -> bool:
     return bool(tables.find(row, ["mr"])) or all(slot in E2E_SLOTS for slot, _ in re.findall(E2E_SLOT, pair.context))
 
 
-def _is_ids(value: Any) -> bool:
+def is_ids(value: Any) -> bool:
     return isinstance(value, list) and all(type(i) is int and 0 <= i < 2**31 for i in value)
 
 

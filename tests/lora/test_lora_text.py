@@ -61,10 +61,36 @@ def test_code_is_not_taken_for_an_e2e_record(source):
     assert texts(source('input,output\nitems[0],"It\'s first.\n\nYes."\n')) == [("items[0]", "It's first.\n\nYes.")]
 
 
-@pytest.mark.parametrize("name", ["messages", "conversations", "completion"])
-def test_chats_are_refused(source, name):
-    with pytest.raises(UserError, match=f"line 1: {name} holds a chat"):
-        texts(source([{"prompt": "Hi", name: [{"role": "user", "content": "Hi"}]}]))
+def chat(*said):
+    return [{"role": ("user", "assistant")[number % 2], "content": text} for number, text in enumerate(said)]
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [{"messages": chat("a", "b", "c", "d")}],
+        [{"conversations": [{"from": ("human", "gpt")[n % 2], "value": text} for n, text in enumerate("abcd")]}],
+        [{"prompt": chat("a", "b", "c"), "completion": "d"}],
+        [{"prompt": "a", "completion": chat("a", "b", "c", "d")[1:]}],
+        'messages\n"' + json.dumps(chat("a", "b", "c", "d")).replace('"', '""') + '"',
+    ],
+)
+def test_of_a_chat_each_of_the_assistants_turns_is_learnt(source, rows):
+    assert texts(source(rows)) == [("a", "b"), ("User: a\n\nAssistant: b\n\nUser: c", "d")]
+
+
+def test_a_chat_without_an_answer_is_refused(source):
+    with pytest.raises(UserError, match="line 1: the chat has no turn of the assistant"):
+        texts(source([{"messages": chat("a")}]))
+
+
+def test_plain_text_is_all_target(source, encoder, tmp_path):
+    (tmp_path / "book.txt").write_text("One, two.\n\nThree.\n")
+    for file in (Source(str(tmp_path / "book.txt")), source([{"text": "One, two."}, {"text": "Three."}])):
+        table = batches.Table(file, encoder)
+        ids, context, _ = table.row(0)
+        assert (table.count, table.kind, context, encoder.decode(ids[1:].tolist())) == (2, "plain", 1, " One, two.")
+    assert batches.prompt_of("One, two.", encoder, "plain") == ids[:-1].tolist()
 
 
 def test_remarks_are_repeated_when_the_cache_is_found(source, encoder, capsys):
