@@ -40,7 +40,7 @@ if TYPE_CHECKING or not __package__:  # a plain file in a clone
     from data.batching.order import Tally, check_corruption, generator
     from data.console import has_terminal, local_rank, rank, say, track, world_size
     from data.errors import UserError, blame, first_line, some
-    from data.formats import files
+    from data.formats import deferred, files
     from data.formats.tensorfiles import Stored
     from data.run import (
         checkpoints,
@@ -63,7 +63,7 @@ else:  # installed as nanorecipes
     from .data.batching.order import Tally, check_corruption, generator
     from .data.console import has_terminal, local_rank, rank, say, track, world_size
     from .data.errors import UserError, blame, first_line, some
-    from .data.formats import files
+    from .data.formats import deferred, files
     from .data.formats.tensorfiles import Stored
     from .data.run import (
         checkpoints,
@@ -345,7 +345,7 @@ def parallelize(
     every forward pass. With `fixed_shapes`, all batches are alike, and kernels are made for their sizes.
     """
     has_group = dist.is_available() and dist.is_initialized()
-    if has_group and cfg.parallel != "ddp":
+    if _will_shard(cfg):
         _shard(model, blocks, cfg, device)
     place(model, blocks, cfg, device, trial)
     if fixed_shapes and device.type == "cuda":
@@ -386,9 +386,34 @@ def _shard(model: nn.Module, blocks: Sequence[nn.Module], cfg: AnyConfig, device
         mesh = init_device_mesh(device.type, (nodes, world_size() // nodes), mesh_dim_names=("replicate", "shard"))
     else:
         mesh = init_device_mesh(device.type, (world_size(),))
+    unmade = deferred.hollow_out(model)
     for block in blocks:
         fully_shard(block, mesh=mesh, reshard_after_forward=not cfg.zero2)
     fully_shard(model, mesh=mesh)
+    if unmade:
+        _make_my_rows(model, unmade, device)
+
+
+def deferred_weights(cfg: AnyConfig) -> Any:
+    """Around the building of a model for `parallelize`. Under FSDP no rank holds it whole: each makes only its rows.
+
+    The code within is written as for any model, and the weights come out the same; see data/formats/deferred.py.
+    """
+    return deferred.deferring() if _will_shard(cfg) else nullcontext()
+
+
+def _will_shard(cfg: AnyConfig) -> bool:
+    return dist.is_available() and dist.is_initialized() and cfg.parallel != "ddp"
+
+
+@torch.no_grad()
+def _make_my_rows(model: nn.Module, unmade: Mapping[str, Tensor], device: torch.device) -> None:
+    """The largest go first, while there is most room: a random weight is drawn whole for the sake of a few rows."""
+    model._apply(lambda tensor: torch.empty_like(tensor, device=device) if tensor.is_meta else tensor)
+    sharded: dict[str, Any] = dict(model.named_parameters())
+    for name in sorted(unmade, key=lambda name: -unmade[name].numel()):
+        rows = _my_rows(sharded[name])
+        sharded[name].to_local().copy_(unmade[name][rows.start : rows.stop])
 
 
 def _is_sharded(model: nn.Module) -> bool:

@@ -74,25 +74,27 @@ class Stored(NamedTuple):
     shape: tuple[int, ...]
     extents: list[Extent]
 
-    def values(self, first: int, last: int) -> Tensor:
-        """What `flatten()[first:last]` would be."""
-        values = torch.empty(last - first, dtype=self.dtype)
-        if first == last:
-            return values
-        ranges = self._ranges(first * values.element_size(), last * values.element_size())
-        unfilled = values.view(torch.uint8).numpy().data
+    def fill(self, out: Tensor, first: int) -> None:
+        """Read the values from number `first` on, as many as the flat tensor `out` takes."""
+        if not len(out):
+            return
+        start = first * out.element_size()
+        ranges = self._ranges(start, start + size_of(out))
+        unfilled = out.view(torch.uint8).numpy().data
         with files.reading_ahead(ranges):
             for url, start, end in ranges:
                 unfilled[: end - start] = files.read_bytes(url, start, end)
                 unfilled = unfilled[end - start :]
-        return values
 
     def rows(self, first: int, last: int) -> Tensor:
-        width = math.prod(self.shape[1:])
-        return self.values(first * width, last * width).view(last - first, *self.shape[1:])
+        rows = torch.empty(last - first, *self.shape[1:], dtype=self.dtype)
+        self.fill(rows.view(-1), first * math.prod(self.shape[1:]))
+        return rows
 
     def whole(self) -> Tensor:
-        return self.values(0, math.prod(self.shape)).view(self.shape)
+        whole = torch.empty(self.shape, dtype=self.dtype)
+        self.fill(whole.view(-1), 0)
+        return whole
 
     def _ranges(self, first: int, last: int) -> list[tuple[str, int, int]]:
         """Where the tensor's bytes from `first` to `last` are, in blocks."""

@@ -22,10 +22,11 @@ from torch import Tensor, nn
 
 from ..console import say
 from ..errors import UserError, first_line, some
-from . import files, pickles
-from .fingerprints import Fingerprint
+from . import deferred, files, pickles
+from .fingerprints import Fingerprint, short_hash
 
 MODEL_FILES = ("model.safetensors", "pytorch_model.bin")
+PIECE = 1 << 21  # values that are hashed or compared at a time, so that a deferred weight is never made whole
 HARMLESS = [argparse.Namespace, pathlib.PosixPath]  # what training scripts save beside their weights
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -35,12 +36,19 @@ HARMLESS = [argparse.Namespace, pathlib.PosixPath]  # what training scripts save
 def read(url: str) -> dict[str, Any]:
     """A safetensors file, or a torch.save of tensors and plain values, told apart by content."""
     with files.open_binary(url) as file:
-        is_safetensors = file.read(9)[8:] == b"{"  # a JSON header follows the 8 bytes of its length
+        head = file.read(9)
+        is_safetensors = head[8:] == b"{"  # a JSON header follows the 8 bytes of its length
+        may_defer = deferred.is_on() and files.is_local(url)
         file.seek(0)
         try:
-            if is_safetensors:
-                return safetensors.torch.load(file.read())
-            content = _torch_load(io.BufferedReader(cast(io.RawIOBase, file)))
+            if is_safetensors and may_defer:
+                content = deferred.unmapped(safetensors.torch.load_file(files.locate(url).path))
+            elif is_safetensors:
+                content = safetensors.torch.load(file.read())
+            elif head.startswith(b"PK") and may_defer:  # only torch.save's zip format can be mapped
+                content = deferred.unmapped(_torch_load(files.locate(url).path, mmap=True))
+            else:
+                content = _torch_load(io.BufferedReader(cast(io.RawIOBase, file)))
         except Exception as error:  # a damaged pickle raises nearly anything
             if "unsupported global" in str(error).lower():
                 reason = "it holds Python objects, which are never unpickled"
@@ -52,11 +60,11 @@ def read(url: str) -> dict[str, Any]:
     return content
 
 
-def _torch_load(file: IO[bytes]) -> Any:
+def _torch_load(file: Any, **options: Any) -> Any:
     if not hasattr(torch.serialization, "safe_globals"):
         return _old_torch_load(file)
     with torch.serialization.safe_globals(list(HARMLESS)):
-        return torch.load(file, map_location="cpu", weights_only=True)
+        return torch.load(file, map_location="cpu", weights_only=True, **options)
 
 
 class _Unpickler(pickles.Restricted):
@@ -140,7 +148,8 @@ def loading(name: str) -> Iterator[None]:
     if name.startswith(("/", "./", "../")) and not os.path.exists(name):
         raise UserError(f"{name} does not exist")
     try:
-        yield
+        with deferred.loading_lazily():
+            yield
     except UserError:
         raise
     except Exception as error:  # hub, network, config and remote-code errors share no base class
@@ -188,18 +197,22 @@ def preprocessing(name: str, local_files_only: bool) -> dict[str, Any]:
 
 def fingerprint(weights: Iterable[Tensor]) -> str:
     """A short hash of every value of frozen weights, which checkpoints leave out. It ignores names and order."""
-    tensors = [tensor.detach().flatten() for tensor in weights]
-    samples = [tensor[:: max(1, len(tensor) // 256)] for tensor in tensors]
-    return Fingerprint(f"all weights {_hash_of(tensors)}", former=f"weights {_hash_of(samples)}")
-
-
-def _hash_of(tensors: list[Tensor]) -> str:
-    def digest(tensor: Tensor) -> bytes:
-        return hashlib.sha256(tensor.float().cpu().contiguous().numpy().data).digest()
-
     with ThreadPoolExecutor(torch.get_num_threads()) as threads:  # hashlib works outside the interpreter's lock
-        digests = sorted(threads.map(digest, tensors))
-    return hashlib.sha256(b"".join(digests)).hexdigest()[:12]
+        digests = list(threads.map(_digests, [tensor.detach().flatten() for tensor in weights]))
+    of_all = short_hash(b"".join(sorted(digest for digest, _ in digests)))
+    of_samples = short_hash(b"".join(sorted(digest for _, digest in digests)))
+    return Fingerprint(f"all weights {of_all}", former=f"weights {of_samples}")
+
+
+def _digests(flat: Tensor) -> tuple[bytes, bytes]:
+    """Of all its values, and of some 256 that are evenly spread."""
+    of_all, of_sample = hashlib.sha256(), hashlib.sha256()
+    stride = max(1, len(flat) // 256)
+    for first in range(0, len(flat), PIECE):
+        values = flat[first : first + PIECE].float().cpu().contiguous().numpy()
+        of_all.update(values.data)
+        of_sample.update(values[-first % stride :: stride].tobytes())
+    return of_all.digest(), of_sample.digest()
 
 
 def load_weights(
@@ -220,9 +233,13 @@ def load_weights(
 
     fitting = {name: tensor for name, tensor in weights.items() if name in own and tensor.shape == own[name].shape}
     frozen = [name for name, p in model.named_parameters() if not p.requires_grad and name in fitting]
-    changed = {name for name in frozen if not torch.equal(own[name], fitting[name].to(own[name].dtype))}
+    changed = {name for name in frozen if not _are_equal(own[name], fitting[name].to(own[name].dtype))}
     model.load_state_dict(fitting, strict=False)
     return changed
+
+
+def _are_equal(one: Tensor, other: Tensor) -> bool:
+    return all(map(torch.equal, one.flatten().split(PIECE), other.flatten().split(PIECE)))
 
 
 def _misfits(own: Mapping[str, Tensor], given: Mapping[str, Tensor], required: Iterable[str], names_shown: int) -> str:

@@ -21,7 +21,7 @@ from torch import Tensor
 
 from ..console import say
 from ..errors import UserError
-from ..formats import files, tensorfiles, text
+from ..formats import deferred, files, tensorfiles, text
 from ..formats.fingerprints import Fingerprint
 from ..formats.tensorfiles import Stored
 
@@ -239,7 +239,7 @@ def _joined(pieces: list[Stored]) -> Stored:
 def read(folder: str, group: str) -> Iterator[tuple[str, Tensor]]:
     """The whole tensors of the group "model" or "optimizer", by name, loaded one at a time."""
     for name, stored in listed(folder, group).items():
-        yield name, stored.whole()
+        yield name, deferred.of(stored)
 
 
 # ---------------------------------------------------------------------------------------------------------------------
