@@ -407,6 +407,8 @@ class Bridge(nn.Module):
         self.lm = lm
         self.vocabulary = vocabulary
         self.packed = lm.config.model_type in PACKABLE  # it takes a batch as one row, without padding
+        self.is_mpt = lm.config.model_type == "mpt"
+        self.one_pass = self.packed and not self.is_mpt  # for all streams; MPT-7B has room for only one at a time
         self.context = getattr(lm.config, "max_position_embeddings", None) or getattr(lm.config, "max_seq_len", 2048)
         self.pretrained = set(self.state_dict())  # the names of the towers' own tensors
         self.changed: set[str] = set()  # frozen ones that --init replaced, and that checkpoints must therefore hold
@@ -443,7 +445,9 @@ class Bridge(nn.Module):
 
     def run(self, x: Tensor, **options: Any) -> Any:
         """The language model up to its final norm. With the option `sequences`, x is one packed row."""
-        if self.packed:
+        if self.is_mpt and "sequences" in options:
+            return run_packed_mpt(self.lm.base_model, x, options)
+        if self.packed and not self.is_mpt:
             self.lm.config._attn_implementation = "packed" if "sequences" in options else "sdpa"
         return self.lm.base_model(inputs_embeds=x, **options)
 
@@ -605,8 +609,8 @@ def train(cfg: Config, device: torch.device, stop: common.StopRequest) -> None:
 
     validation: dict[str, float] = {}
     watch = Watch(cfg, model.vocabulary, progress.step)  # for data from which nothing could be learnt
-    requests = plan.requests(progress.step, progress.positions, model.packed)
-    loading = loader.updates(training, requests, plan.passes(model.packed), cfg.workers, device)
+    requests = plan.requests(progress.step, progress.positions, model.one_pass)
+    loading = loader.updates(training, requests, plan.passes(model.one_pass), cfg.workers, device)
     with common.Log(cfg, progress, plan.old_names) as log, loading as updates:
         for step in range(progress.step, plan.steps):
             micro_batches, tallies = log.wait_for(updates)  # tallies count the samples that were read, cut or skipped
@@ -1241,7 +1245,7 @@ def load_vision_tower(cfg: Config) -> VisionTower:
 # ---------------------------------------------------------------------------------------------------------------------
 # Details: the language model
 
-PACKABLE = ("gpt_neox", "opt", "llama", "gpt2")  # plain causal attention, with positions from position_ids
+PACKABLE = ("gpt_neox", "opt", "llama", "gpt2", "mpt")  # plain causal attention; positions from position_ids or ALiBi
 
 
 def packed_attention(
@@ -1256,14 +1260,17 @@ def packed_attention(
         return runs.pad(x[0].transpose(0, 1)).transpose(1, 2)  # (B, H, T, D / H)
 
     earliest = options.get("earliest")  # (N,): the first position that each token may see, for --apply_mask
+    alibi = options.get("alibi")  # MPT's: gives what is added to the scores
     outputs = []
     for runs in sequences:
         mask = None
-        if earliest is not None:
+        if earliest is not None or alibi:
             columns = torch.arange(runs.rows.shape[1], device=q.device)
-            is_past = columns <= columns[:, None]  # (T, T)
-            is_recent = columns >= runs.pad(earliest)[..., None]  # (B, T, T)
-            mask = (is_past & is_recent)[:, None]
+            mask = (columns <= columns[:, None])[None, None]  # (1, 1, T, T): the past
+            if earliest is not None:
+                mask = mask & (columns >= runs.pad(earliest)[:, None, :, None])  # (B, 1, T, T)
+            if alibi:
+                mask = torch.where(mask, alibi(len(columns), len(columns), q.device).to(q.dtype), -math.inf)
         attended = F.scaled_dot_product_attention(
             side_by_side(q, runs),
             side_by_side(k, runs),
@@ -1301,8 +1308,8 @@ class MptAttention(nn.Module):
         places = torch.arange(keys, device=device)
         return slopes[:, None, None] * (places - places[-queries:, None])
 
-    def forward(self, x: Tensor, attention_mask: Tensor, **options: Any) -> tuple[Tensor, None]:
-        """`attention_mask` (B, 1, T, keys) is true where a key is hidden."""
+    def forward(self, x: Tensor, attention_mask: Tensor | dict[str, Any], **options: Any) -> tuple[Tensor, None]:
+        """`attention_mask` (B, 1, T, keys) is true where a key is hidden. For a packed row it holds the packing."""
         settings = self.config.attn_config
         qkv = self.Wqkv(x)
         if settings.clip_qkv:
@@ -1310,16 +1317,27 @@ class MptAttention(nn.Module):
         q, k, v = qkv.chunk(3, -1)
         q, k = self.q_ln(q).to(v.dtype), self.k_ln(k).to(v.dtype)
         q, k, v = (y.unflatten(-1, (self.config.n_heads, -1)).transpose(1, 2) for y in (q, k, v))  # (B, H, T, D / H)
+        if isinstance(attention_mask, dict):
+            packing = {**attention_mask, "scaling": settings.softmax_scale, "alibi": self.alibi}
+            attended, _ = packed_attention(self, q, k, v, **packing)
+            return self.out_proj(attended.flatten(2)), None
 
         cache = options.get("cache", options.get("past_key_values"))  # versions of transformers 5 differ
-        if cache is None:
-            attention_mask = attention_mask[:1]  # only decoding pads on the left, so one bias serves all rows
-        else:
+        if cache is not None:
             k, v = cache.update(k, v, self.number)
         bias = self.alibi(q.shape[2], k.shape[2], x.device).to(v.dtype)
         bias = torch.where(attention_mask, torch.finfo(v.dtype).min, bias)
         attended = F.scaled_dot_product_attention(q, k, v, bias, scale=settings.softmax_scale)
         return self.out_proj(attended.transpose(1, 2).flatten(2)), None
+
+
+def run_packed_mpt(body: Any, x: Tensor, packing: dict[str, Any]) -> Any:
+    """transformers' own loop over the layers would make a mask for the whole row, and pass no options on."""
+    from transformers.modeling_outputs import BaseModelOutput
+
+    for block in body.blocks:
+        x, _ = block(x, position_bias=None, attention_mask=packing)
+    return BaseModelOutput(body.norm_f(x))
 
 
 def mpt_class() -> Any:
@@ -1551,18 +1569,18 @@ class Plan:
         """Each stream's position after update `step`, from that before."""
         return {name: positions.get(name, 0) + count for name, count in self.taken(step).items()}
 
-    def passes(self, packed: bool) -> int:
-        """A rank's micro-batches in an update. Where rows are padded, each stream has its own, and its own length."""
-        return self.accumulation if packed else self.accumulation * len(self.sizes)
+    def passes(self, one_pass: bool) -> int:
+        """A rank's micro-batches in an update. Without `one_pass`, each stream has its own, of its own length."""
+        return self.accumulation if one_pass else self.accumulation * len(self.sizes)
 
-    def requests(self, first_step: int, positions: dict[str, int], packed: bool = True) -> Iterator[list[range]]:
+    def requests(self, first_step: int, positions: dict[str, int], one_pass: bool = True) -> Iterator[list[range]]:
         """For each of this rank's micro-batches, the positions to read in each stream."""
         for step in range(first_step, self.steps):
             for part in range(self.accumulation):
                 request = []
                 for name, count in self.taken(step).items():
                     request.append(loader.my_share(positions.get(name, 0), count, part, self.accumulation))
-                yield from [request] if packed else data_streams.one_at_a_time(request)
+                yield from [request] if one_pass else data_streams.one_at_a_time(request)
             positions = self.advance(positions, step)
 
     def old_names(self, row: dict[str, Any]) -> dict[str, Any]:
@@ -1670,7 +1688,7 @@ def rehearsal(cfg: Config) -> costs.Rehearsal:
     plan = Plan(cfg, made_up.stream_names(cfg, DATA_STREAMS))
     fullest = [loader.my_share(0, size, plan.accumulation - 1, plan.accumulation) for size in plan.sizes.values()]
     passes = []
-    for request in [fullest] if model.packed else data_streams.one_at_a_time(fullest):
+    for request in [fullest] if model.one_pass else data_streams.one_at_a_time(fullest):
         rows = dict(zip(plan.sizes, map(len, request)))
         if isinstance(model, Grounded):
             passes.append(made_up_batch(model, made_up_rows.largest(cfg, model.grid**2, rows)))
@@ -2111,7 +2129,7 @@ class Grounded(Bridge):
     def counts(self, rows: Rows) -> dict[str, int | Tensor]:
         """What a loss term can be a mean over. A stream counts its rows that have a target."""
         rows_by_stream = dict(zip(rows.names, (rows.streams * rows.shares).sum(1)))
-        is_text_apart = not self.packed and not len(rows.slots)
+        is_text_apart = not self.one_pass and not len(rows.slots)
         totals = {"targets": len(rows.targets), "images": len(rows.images), "image_passes": int(not is_text_apart)}
         return {**rows_by_stream, **totals}
 

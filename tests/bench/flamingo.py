@@ -5,7 +5,7 @@
 pythia-70m with a random ViT-B/32, in float32, on 4 captions and 2 documents of 256 tokens. Without the hub, a random
 model of pythia-70m's size stands in; without open_clip, transformers' ViT does, on both sides.
 
-The case `mpt` has no peer. It times an MPT, whose rows are padded, on captions and documents together and apart.
+The case `mpt` has no peer. It times an MPT on captions and documents, together and apart.
 """
 
 import functools
@@ -219,7 +219,7 @@ def streams_with_mpt(folder, args):
     def seconds(*names):
         start = time.perf_counter()
         micro_batches = []
-        for request in flamingo.Plan(cfg, list(names)).requests(0, {}, model.packed):
+        for request in flamingo.Plan(cfg, list(names)).requests(0, {}, model.one_pass):
             groups = [[one_of[name]] * len(positions) for name, positions in zip(names, request)]
             micro_batches.append(batches.for_loss(groups, image, shapes.SIZE, model.packed, names))
         losses = steps.backward(model, loader.to_device(micro_batches, device))

@@ -35,8 +35,8 @@ FAMILIES = {
     "opt": {"ffn_dim": 48, "word_embed_proj_dim": 16, "do_layer_norm_before": False, "dropout": 0.5},
     "llama": {"intermediate_size": 48, "num_key_value_heads": 2},
     "gpt2": {"scale_attn_by_inverse_layer_idx": True},
-    "gptj": {"rotary_dim": 4},  # from here on without packing; this one has a head with a bias
     "mpt": {},
+    "gptj": {"rotary_dim": 4},  # from here on without packing; this one has a head with a bias
     "qwen2": {"intermediate_size": 48, "num_key_value_heads": 2},
 }
 

@@ -125,12 +125,13 @@ def test_mpt_1b_trains_decodes_and_exports(tmp_path):
 # A pass for each stream
 
 
-@pytest.mark.parametrize("arch", ["openflamingo", "grounded"])
-def test_a_pass_for_each_stream_gives_the_joint_loss_and_gradients(tmp_path, arch):
+@pytest.mark.parametrize(("arch", "family"), [("openflamingo", "mpt"), ("openflamingo", "gptj"), ("grounded", "mpt")])
+def test_a_pass_for_each_stream_gives_the_joint_loss_and_gradients(tmp_path, arch, family):
     if arch == "grounded" and not grounded_demo.DEMO.exists():
         grounded_demo.write_demo()
     flags = ["--arch", arch, "--pile_shards", DEMO / "shards/text/train", "--global_batch", 8]
-    model = build(tmp_path, *tiny_lm(tmp_path, "mpt"), *flags)
+    model = build(tmp_path, *tiny_lm(tmp_path, family), *flags)
+    assert not model.one_pass
     opened = streams.open_training(model.cfg, flamingo.DATA_STREAMS)
     plan = flamingo.Plan(model.cfg, [stream.name for stream in opened])
     builder = model.builder(model.cfg, opened, training=True)
