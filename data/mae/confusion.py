@@ -5,6 +5,7 @@ The answers are kept as pairs and never as a whole matrix, which for 20,000 clas
 
 from __future__ import annotations
 
+import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 
@@ -89,8 +90,9 @@ class Confusion:
         return images.encode(canvas)
 
     def _heading(self, number: int) -> str:
-        """The font has few letters beyond ASCII, so a name that has some gets its class's number too."""
-        name = " ".join(name_of(number, self.names).split())
+        """The font has little but ASCII. So accents are left out, and a name in other letters gets its number too."""
+        letters = unicodedata.normalize("NFKD", name_of(number, self.names))
+        name = " ".join("".join(letter for letter in letters if not unicodedata.combining(letter)).split())
         if not name.isascii():
             name = f"#{number} {name}"
         return name if len(name) <= LONGEST_NAME else f"{name[: LONGEST_NAME - 11]}...{name[-8:]}"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Dict, NamedTuple
 
@@ -159,12 +160,8 @@ def named_images(cfg: AnyConfig) -> Tensor:
     return torch.from_numpy(np.stack(pixels))
 
 
-class _CentreCrop(NamedTuple):
-    size: int
-    share: float
-
-    def __call__(self, record: Record) -> np.ndarray:
-        return crops.centre_crop(record.image(), self.size, self.share)
+def _cropped(record: Record, size: int, share: float) -> np.ndarray:
+    return crops.centre_crop(record.image(), size, share)
 
 
 def _stacked(pixels: Sequence[np.ndarray]) -> Tensor:
@@ -173,7 +170,7 @@ def _stacked(pixels: Sequence[np.ndarray]) -> Tensor:
 
 def answerer(answer: Callable[[Tensor], Any], model: nn.Module, cfg: AnyConfig) -> answers.Answerer:
     """For --inputs. `answer` gets uint8 (B, S, S, 3), cropped as for an evaluation."""
-    read = _CentreCrop(cfg.input_size, centre_share(cfg))
+    read = functools.partial(_cropped, size=cfg.input_size, share=centre_share(cfg))
     return answers.Answerer(read, answer, cfg.eval_batch_size, model, sources.IMAGES, _stacked)
 
 

@@ -89,13 +89,17 @@ def find_sets(cfg: AnyConfig, needs_training: bool, on_rank_0: OnRank0) -> tuple
     reads_train = train.path and (cfg.train_data or is_to_be_split) and not _is_shards(train)
     if train.path and not reads_train:
         train, val = _in_sub_folders(cfg, train, val)
-    reads_val = val.path and (cfg.val_data or reads_train) and not _is_shards(val)
+    reads_val = val.path and (cfg.val_data or reads_train)
+    if reads_val and _is_shards(val):
+        reads_val = False
+        val = val._replace(path=splits.in_folder(val.path).validation or val.path)
     if not (reads_train or reads_val):
         return train, val
 
     wanted = ANY_IMAGES if cfg.task == "pretrain" else sources.LABELLED
-    paths = {"train_data": train.path if reads_train else "", "val_data": val.path if reads_val else ""}
-    read = sources.open_data(cfg, wanted, on_rank_0, **paths)
+    train_data = train.path if reads_train else ""
+    val_data = val.path if reads_val else ""
+    read = sources.open_data(cfg, wanted, on_rank_0, train_data=train_data, val_data=val_data)
     say(read.summary())
     if read.val and (reads_val or not val.path):
         val = (val if val.path else train)._replace(records=read.val)
@@ -144,7 +148,7 @@ def _say_what_was_read(role: str, named: Named, source: samples.Source | None) -
     shards = f" in {len(source.counts):,} shards" if isinstance(source, samples.Sharded) else ""
     say(f"{role}: {sum(source.counts):,} images{shards} from {named.path}")
     if role == "training" and source.classes:
-        say(f"  classes: {len(source.classes):,}; {some(source.classes, 10)}")
+        say(f"  {len(source.classes):,} classes: {some(source.classes, 10)}")
 
 
 # ---------------------------------------------------------------------------------------------------------------------

@@ -35,8 +35,10 @@ def show_first_batch(cfg: AnyConfig, views: Views, visible_patches: Callable[[An
     url = files.join(cfg.out_dir, "samples", pictures.FIRST_BATCH)
     files.write_bytes(url, pictures.first_batch([Image.fromarray(crop) for crop in crops], texts))
     name = views.source.name(*views.order.locate(0))
-    mirrored = ", mirrored half of the time" if views.flip else ""
-    say(f"first example: a random crop of {name} at {views.size} x {views.size}{mirrored}; {target}")
+    changes = {"hflip": views.flip, "aa": views.policy, "color_jitter": views.jitter, "reprob": views.erase}
+    flags = ", ".join(f"--{flag}" for flag, is_on in changes.items() if is_on)
+    changed = f", changed at random by {flags}" if flags else ""
+    say(f"first example: a random crop of {name} at {views.size} x {views.size}{changed}; {target}")
     say(f"a picture of the first batch is in {url}")
 
 

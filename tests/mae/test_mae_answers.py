@@ -19,6 +19,7 @@ import train_mae_ipu as recipe
 from data.batching.order import generator
 from data.errors import UserError
 from data.formats import weights
+from data.formats.shards import write_shards
 from data.mae import confusion, export, watch
 from data.mae.demo import DEMO
 
@@ -109,6 +110,8 @@ def test_a_run_holds_out_a_share_and_is_scored_again_on_it_and_on_other_images()
 def test_pre_training_takes_images_with_and_without_classes_and_each_once():
     table = paint("photos")
     write_csv("captions.csv", [{"image": row["image"], "caption": text} for row in table for text in "ab"])
+    Path("tags.json").write_text(json.dumps([{"image": row["image"], "labels": ["a", "b"]} for row in table]))
+    assert opened("--train_data tags.json")[1].training.order.total == 18
     run(f"{RUN} {DECODER} --train_data captions.csv --val_data photos --out_dir bare")
     run(f"{RUN} {DECODER} --train_data photos --val_data photos --out_dir sorted")
     assert column("bare") == column("sorted")
@@ -126,6 +129,24 @@ def test_numbers_as_labels_go_by_value_or_by_class_names():
     write_csv("small.csv", [{**row, "label": label} for row, label in zip(table, [2, 0, 2])])
     _, data = opened("--task probe --train_data small.csv --class_names x y z")
     assert [data.plain.source.read(0, index, 0)[1] for index in range(3)] == [2, 0, 2]
+
+
+def test_shards_are_read_under_the_new_flags_too_and_bring_their_splits():
+    samples = [{"jpg": Path(row["image"]).read_bytes(), "cls": b"%d" % n} for n, row in enumerate(paint("photos", 1))]
+    for split, count in [("train", 3), ("val", 2), ("test", 1)]:
+        write_shards(samples[:count], f"set/{split}", 9)
+    for flags, count in [("set", 2), ("set --val_split test", 1), ("photos --val_data set", 2)]:
+        _, data = opened(f"--task probe --train_data {flags}")
+        assert (data.training.order.total, data.held_out.order.total) == (3, count)
+    with pytest.raises(UserError, match="--val_fraction cannot split shards"):
+        opened("--train_data set/train --val_fraction 0.5")
+
+
+def test_a_class_that_is_held_out_whole_is_named_and_keeps_a_number(capsys):
+    write_csv("set.csv", [{**row, "label": f"kind {number}"} for number, row in enumerate(paint("photos"))])
+    cfg, data = opened("--task probe --train_data set.csv --val_fraction 0.4")
+    assert cfg.nb_classes == 18 and "the model cannot learn" in capsys.readouterr().out
+    assert data.held_out(range(data.held_out.order.total)).labels.min() == data.training.order.total
 
 
 def test_a_resumed_run_refuses_other_labels_and_another_flag_for_other_data(capsys):
