@@ -19,7 +19,8 @@ from ..run.fields import AnyConfig
 from . import classes, samples
 from .batches import Data, DrawMask, make_views, require_repeatable
 
-ANY_IMAGES = Wanted({"image": IMAGE}, optional={"label": LABEL})  # pre-training uses classes for its k-NN accuracy
+# Pre-training uses classes only for its k-NN accuracy, so a column that may hold several must not stop it.
+ANY_IMAGES = Wanted({"image": IMAGE}, optional={"label": tuple(name for name in LABEL if name != "labels")})
 
 
 class Named(NamedTuple):
