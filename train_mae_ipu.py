@@ -152,6 +152,7 @@ class Config:
     # Optimisation
     steps: Count | None = None  # * length of the run in optimizer updates; default: from --epochs
     epochs: Count = 1  # * passes over the data; finetune: 100, probe: 90
+    least_steps: Count | None = None  # the updates that a run makes even if its epochs have fewer
     start_epoch: CountOrZero = 0  # the epoch at which a new run enters its schedule
     global_batch: Count | None = None  # * images in an update; default: batch * accumulation * replicas
     batch_size: BatchSize = 1  # * images in a forward pass of one rank or replica
@@ -860,7 +861,7 @@ class Plan:
         self.size = cfg.global_batch  # images
         self.accumulation = self._micro_batches(cfg)
         self.epoch = max(1, image_count // self.size)  # updates
-        self.steps = cfg.steps = cfg.steps or cfg.epochs * self.epoch
+        self.steps = cfg.steps = cfg.steps or max(cfg.epochs * self.epoch, cfg.least_steps or 0)
         self.warmup = self._warmup(cfg)
         if cfg.lr is None:
             cfg.lr = cfg.blr * self.size / 256  # the linear scaling rule (Goyal et al. 2017)
@@ -1144,7 +1145,9 @@ PRESETS: dict[str, dict[str, Any]] = {
     ),
     "photos": dict(  # for some hundred to some ten thousand images; --train_data takes it if no other is named
         batch_size=32,
+        least_steps=300,
         warmup_share=0.1,
+        save_every=100,
         keep_checkpoints=2,
     ),
     "base": dict(BASE, **PAPER),
@@ -1183,8 +1186,8 @@ SMALL_RUNS: dict[tuple[str, str], dict[str, Any]] = {  # what the small presets 
     ("small", "finetune"): dict(blr=4e-3, epochs=3),
     ("small", "probe"): dict(blr=10.0, epochs=1),
     ("photos", "pretrain"): dict(epochs=100),
-    ("photos", "finetune"): dict(blr=2e-3, epochs=20, saveckp_freq=2, crop_scale=0.5, mixup=0.0, cutmix=0.0),
-    ("photos", "probe"): dict(blr=20.0, epochs=20, saveckp_freq=2, crop_scale=0.5),
+    ("photos", "finetune"): dict(blr=2e-3, epochs=20, crop_scale=0.5, mixup=0.0, cutmix=0.0),
+    ("photos", "probe"): dict(blr=20.0, epochs=20, crop_scale=0.5),
 }
 
 # ---------------------------------------------------------------------------------------------------------------------

@@ -44,6 +44,7 @@ OLD_FLAGS = {
 }
 DERIVED_FROM = {  # a flag that is None by default, and the flag that then decides it
     "steps": "epochs",
+    "least_steps": "epochs",
     "warmup_steps": "warmup_epochs",
     "warmup_share": "warmup_epochs",
     "lr": "blr",

@@ -179,6 +179,8 @@ def test_own_files_get_a_preset_that_learns_and_output_stays_graphcores_folder()
     plan = recipe.Plan(cfg, 1000)
     assert (cfg.out_dir, plan.size, plan.steps, plan.warmup) == ("runs/mae-finetune-photos", 32, 620, 62)
     assert recipe.Plan(recipe.parse_config("--train_data x --warmup_epochs 1".split()), 1000).warmup == 31
+    for flags, steps in [("", 300), ("--epochs 5", 10)]:
+        assert recipe.Plan(recipe.parse_config(f"--train_data x {flags}".split()), 64).steps == steps
     assert recipe.parse_config("--train_data x --preset=".split()).batch_size == 1
     assert recipe.parse_config("--preset demo --train_data x".split()).data_path == ""
 
