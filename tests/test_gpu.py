@@ -49,7 +49,7 @@ def report_waits():
     places = []
 
     def note(message, category, file, line, *_):
-        if "synchronizing" in str(message):
+        if "synchronizing" in str(message) and not file.endswith("watch.py"):  # that reads only a run's first words
             places.append(f"{file.rpartition('/')[2]}:{line}")
 
     def begin(log, updates):

@@ -1,5 +1,6 @@
 """What a run says of its cost, before it starts and while it goes."""
 
+import importlib
 import json
 import re
 import time
@@ -11,6 +12,7 @@ from harness import RECIPES, Job, column, demo, rows
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
+import common
 from data.run import costs, meters
 
 
@@ -88,6 +90,41 @@ def test_a_dry_run_has_the_flops_of_a_real_update(name, tmp_path):
     (row,) = rows(tmp_path / "real")
     found = dry_run(RECIPES[name], tmp_path / "costs.json", f"{flags} {RECIPES[name].accumulate}")
     assert found["flops_per_update"] == pytest.approx(row["tflops"] * 1e12 * row["step_time"], rel=0.05)
+
+
+def peak_of_real_updates(rehearsal, file):
+    """(bytes by the allocator's own records, FLOPs)."""
+    with torch.profiler.profile(profile_memory=True) as profile:
+        costs.replace_tensors(rehearsal.model, lambda tensor: torch.full(tensor.shape, 0.5).to(tensor.dtype))
+        optimizers = rehearsal.optimizers()
+
+        def passes():
+            for batch in rehearsal.passes * rehearsal.accumulation:
+                sum(term.total for term in rehearsal.losses(batch).values()).backward()
+
+        for _ in range(2):
+            passes()
+            for optimizer in optimizers:
+                optimizer.step()
+            rehearsal.model.zero_grad()
+    profile.export_chrome_trace(str(file))
+    totals = [
+        e["args"]["Total Allocated"] for e in json.loads(file.read_text())["traceEvents"] if e["name"] == "[memory]"
+    ]
+    with meters.FlopCounter() as counter:
+        passes()
+    return max(totals) - totals[0], counter.total
+
+
+def test_calculated_costs_are_those_of_an_update_with_values(recipe, unbroken, tmp_path):
+    unbroken(recipe)  # it writes the demo's files
+    script = importlib.import_module(recipe.module)
+    cfg = script.parse_config(f"--preset demo {recipe.flags} --dry_run --device cpu --out_dir {tmp_path}".split())
+    calculated = common.rehearsed_costs(script.rehearsal(cfg), cfg, 1)
+    memory, flops = peak_of_real_updates(script.rehearsal(cfg), tmp_path / "trace.json")
+    print(f"memory {calculated.memory_per_device / memory:.3f}, FLOPs {calculated.flops_per_update / flops:.3f}")
+    assert calculated.memory_per_device == pytest.approx(memory, rel=0.25)
+    assert calculated.flops_per_update == pytest.approx(flops, rel=0.05)
 
 
 def test_a_dry_run_needs_only_a_config_and_follows_the_flags(tmp_path):
