@@ -114,6 +114,7 @@ class Config:
     text_encoder: str = pretrained("")  # * a BERT or RoBERTa by hub name or folder; default: bert-base-uncased
     text_config: str = pretrained("")  # a JSON file with other sizes for the text encoder, or another fusion_layer
     use_roberta: bool = pretrained(False)  # make roberta-base the default --text_encoder
+    text_pooling: Literal["auto", "cls", "mean"] = shape("auto")  # a text's vector; auto: mean if [CLS] tells nothing
     load_bertL_by_sep: bool = False  # fill the fusion layers from every second layer of a deeper BERT
     pretrained_towers: bool = True  # without --init, start from the towers' pretrained weights, not random ones
     freeze_vision: bool = fixed(False)  # * do not train the vision tower
@@ -137,13 +138,13 @@ class Config:
     val_gt_file: str = ""  # captioning: a COCO file with the reference captions for --val_file
     test_gt_file: str = ""  # captioning: a COCO file with the reference captions for --test_file
     image_key: str = fixed("binary")  # JSON Lines files: the field that holds the image
-    is_image_rpath: bool = False  # JSON Lines files: the image is given by its path, not as base64
+    is_image_rpath: bool = fixed(False)  # JSON Lines files: the image is given by its path, not as base64
     caption_key: str = fixed("caption")  # JSON Lines files: the field that holds the text, or a list to draw from
     tokenized: bool = fixed(False)  # JSON Lines files: the text is already split into word pieces
-    region_image_key: str | None = None  # another --image_key for --train_file_regions
-    region_is_image_rpath: bool | None = None  # another --is_image_rpath for --train_file_regions
-    region_caption_key: str | None = None  # another --caption_key for --train_file_regions
-    region_tokenized: bool | None = None  # another --tokenized for --train_file_regions
+    region_image_key: str | None = fixed(None)  # another --image_key for --train_file_regions
+    region_is_image_rpath: bool | None = fixed(None)  # another --is_image_rpath for --train_file_regions
+    region_caption_key: str | None = fixed(None)  # another --caption_key for --train_file_regions
+    region_tokenized: bool | None = fixed(None)  # another --tokenized for --train_file_regions
     max_words: Length = fixed(30)  # words in a text; longer texts are cut
     max_tokens: Length = fixed(40, least=3)  # tokens in a text, with [CLS]; longer texts are cut
     crop_scale: Share = fixed(0.5, least=0.001)  # least share of an image's area in a training crop; 1 for no crop
@@ -174,7 +175,7 @@ class Config:
     iter_perc: Share = 0.5  # share of the iterations that have an update on regions
     itc_grad_weight: Amount = 1.0  # factor of the contrastive gradient in the towers; the original's is 1 / ranks
     lr: Amount = 3e-5  # * peak learning rate
-    lr_mult: Amount = 2.0  # factor of the learning rate for the new weights that a task lists in FAST
+    lr_mult: Amount = 2.0  # factor of the learning rate for new weights: a task's FAST, and all that the towers lack
     lr_scheduler: Literal["constant", "linear", "cosine"] = "linear"  # how the rate falls after the warm-up
     warmup_steps: Amount = 0.1  # * iterations of linear warm-up from 0; below 1, a share of the run
     weight_decay: Amount = 0.01  # applied after each update, except to biases and the towers' norms
@@ -343,11 +344,20 @@ class Retrieval(XVLM):
         is_of_regions = len(batch.visible) > 0
         return len(batch.images) + np.arange(len(batch.image_of)) if is_of_regions else batch.image_of
 
+    def view_features(self, sight: Sight) -> Tensor:
+        """(views, E), unit vectors. Training, evaluation and search all take them from here."""
+        return F.normalize(self.vision_proj(sight.summary()).float())
+
+    def text_features(self, states: Ragged) -> Tensor:
+        """(B, E), unit vectors, from the text layers' output."""
+        if towers.pools_by_mean(self.spec):  # the mean of a row's tokens takes the place of its [CLS]
+            states = row_means(states)
+        projected = self.text_proj(states.heads())  # at [CLS]
+        return F.normalize(projected.float())
+
     def features(self, batch: Batch, sight: Sight, states: Ragged) -> Tensor:
-        """(B, 2, E): each row's view and text as unit vectors. Change them here, so that the bank follows."""
-        of_views = self.vision_proj(sight.pick(self.views(batch)).summary())
-        of_texts = self.text_proj(states.heads())  # at [CLS]
-        return F.normalize(torch.stack([of_views, of_texts], 1).float(), dim=-1)
+        """(B, 2, E): each row's view and text."""
+        return torch.stack([self.view_features(sight.pick(self.views(batch))), self.text_features(states)], 1)
 
     def contrast(self, batch: Batch, features: Tensor, bank: Tensor | None) -> Tensor:
         """ITC: among all rows of the update, each view is to find its text, and each text its view.
@@ -533,6 +543,7 @@ def train(cfg: Config, device: torch.device, stop: common.StopRequest) -> bool:
     plan = Plan(cfg, sources)  # which records each update takes: a pure function of the step
     identity = run_identity(cfg, parts, sources)
     start.require_same(identity)
+    identity["from_towers"] = starts_from_towers(start)
     model = build_model(cfg, start, parts)
     model.prepare(batches.make_reader(cfg, model, parts, training=False), sources[0])
 
@@ -612,6 +623,14 @@ def train(cfg: Config, device: torch.device, stop: common.StopRequest) -> bool:
 
 def mlp(width: int, outputs: int) -> nn.Module:
     return nn.Sequential(nn.Linear(width, 2 * width), nn.LayerNorm(2 * width), nn.GELU(), nn.Linear(2 * width, outputs))
+
+
+def row_means(states: Ragged) -> Ragged:
+    """Rows of one vector each."""
+    padded = loader.to_device(Runs.of(states.lengths), states.values.device).pad(states.values)  # (B, T, D)
+    is_real = np.arange(padded.shape[1]) < states.lengths[:, None]
+    shares = beside((is_real / states.lengths[:, None]).astype(np.float32), padded)  # (B, T)
+    return Ragged((padded * shares[..., None]).sum(1), np.ones_like(states.lengths))
 
 
 def box_losses(head: nn.Module, x: Tensor, targets: Tensor) -> dict[str, Tensor]:
@@ -882,7 +901,7 @@ class GalleryImage(NamedTuple):
 
 
 def encode_gallery(model: Retrieval, sight: Sight) -> list[GalleryImage]:
-    features = F.normalize(model.vision_proj(sight.summary()).float()).cpu().numpy()
+    features = model.view_features(sight).cpu().numpy()
     tokens = sight.spread(sight.table).cpu()
     return [GalleryImage(*image) for image in zip(features, tokens)]
 
@@ -894,7 +913,7 @@ def encode_captions(model: Retrieval, ids: Ragged) -> tuple[Ragged, Tensor]:
     for rows in loader.chunks(range(len(ids.lengths)), model.cfg.batch_size_test_text):
         encoded = model.text.encode(loader.to_device(ids.pick(np.array(rows)), model.mean.device))
         states.append(encoded.values.cpu())
-        features.append(F.normalize(model.text_proj(encoded.heads()).float()).cpu())
+        features.append(model.text_features(encoded).cpu())
     return Ragged(torch.cat(states), ids.lengths), torch.cat(features)
 
 
@@ -1518,6 +1537,16 @@ def find_parts(cfg: Config, start: common.Start) -> Parts:
     return parts
 
 
+NOT_IN_TOWERS = ("cross", "cross_kv", "vision_proj", "text_proj", "temp", "itm_head", "bbox_head", "cls_head")
+
+
+def starts_from_towers(start: common.Start) -> bool:
+    """Whether the run began without an X-VLM's weights, so that those of NOT_IN_TOWERS began at random."""
+    if start.resume and start.meta:
+        return start.meta["identity"].get("from_towers", False)
+    return not start.path
+
+
 def build_model(cfg: Config, start: common.Start, parts: Parts) -> XVLM:
     """The task's model with its starting weights, on the CPU."""
     torch.manual_seed(cfg.seed)
@@ -1533,6 +1562,8 @@ def build_model(cfg: Config, start: common.Start, parts: Parts) -> XVLM:
         required = filter(original.is_pretrained_weight, own)
         weights.load_weights(model, state, required, "the towers' weights", cfg.init_partial)
 
+    if starts_from_towers(start):  # at a rate that is meant for fine-tuning, they would stay random
+        model.FAST = (*model.FAST, *NOT_IN_TOWERS)
     if cfg.freeze_vision:
         for name, p in model.vision.named_parameters(prefix="vision"):
             if original.is_tower_weight(name):  # a weight that you add there still trains

@@ -193,6 +193,54 @@ def _read_specs(cfg: AnyConfig, text_name: str) -> tuple[Spec, Spec]:
         return vision, text_spec(text_name, stated, cfg.use_roberta, cfg.offline)
 
 
+PROBES = [  # texts that have nothing to do with each other
+    "a brown dog runs along the beach",
+    "two children play chess in a kitchen",
+    "the red bus stops at night",
+    "an old woman is selling fish at a market",
+    "snow on a mountain",
+    "a plate of noodles with vegetables and a fork",
+]
+LEAST_SPREAD = 0.05  # bert-base-uncased has about 0.3, roberta-base 0.02, and MiniLM and E5 0.001
+
+
+def spread_at_cls(name: str, spec: Spec, vocabulary: Vocabulary, offline: bool) -> float:
+    """How much [CLS] differs between texts after a pretrained encoder's text layers, as a share of its length."""
+    from transformers import AutoModel
+
+    layers = weights.pretrained(AutoModel, name, num_hidden_layers=spec["fusion_layer"], local_files_only=offline)
+    rows = [torch.tensor([[vocabulary.cls, *vocabulary.encode(probe)]]) for probe in PROBES]
+    with torch.no_grad():
+        at_cls = torch.stack([layers(ids).last_hidden_state[0, 0] for ids in rows])
+    return float((at_cls - at_cls.mean(0)).norm() / at_cls.norm())
+
+
+def _pooling(cfg: AnyConfig, meta: dict[str, Any] | None, name: str, spec: Spec, vocabulary: Vocabulary) -> str:
+    """Where contrast reads a text: at "cls", as in the original, or as the "mean" of its tokens.
+
+    Many encoders park idle attention on [CLS], and fill it only in their last layers. Halfway up, where the text
+    layers end, it is then the same vector for every text, and what little differs is drowned by dropout.
+    """
+    chosen = getattr(cfg, "text_pooling", "cls")  # a user's copy of the script may not have the flag
+    if meta and chosen == "auto":
+        return meta["identity"]["text_config"].get("pooling", "cls")
+    if meta or chosen == "mean" or cfg.init or not cfg.pretrained_towers:
+        return chosen
+    spread = spread_at_cls(name, spec, vocabulary, cfg.offline)
+    if spread >= LEAST_SPREAD:
+        return "cls"
+    finding = f"after {spec['fusion_layer']} layers of {name}, [CLS] differs by only {spread:.1%} between texts"
+    if chosen == "cls" or cfg.use_roberta:  # the original's flag asks for the original's model
+        say(f"warning: {finding}, so contrast learns slowly or not at all; give --text_pooling mean")
+        return "cls"
+    say(f"note: {finding}, so a text's vector is the mean of its tokens (--text_pooling)")
+    return "mean"
+
+
+def pools_by_mean(spec: Spec) -> bool:
+    return spec.get("pooling") == "mean"
+
+
 def read_parts(cfg: AnyConfig, meta: dict[str, Any] | None) -> Parts:
     """The towers' sizes and the tokenizer. A checkpoint's `meta` brings the sizes, unless other towers are named."""
     from transformers import AutoTokenizer
@@ -210,6 +258,11 @@ def read_parts(cfg: AnyConfig, meta: dict[str, Any] | None) -> Parts:
 
     with blame("text_encoder"), weights.loading(name):
         vocabulary = Vocabulary(AutoTokenizer.from_pretrained(name, local_files_only=cfg.offline))
+    with blame("text_encoder"):
+        if _pooling(cfg, meta, name, of_text, vocabulary) == "mean":
+            of_text["pooling"] = "mean"
+        else:
+            of_text.pop("pooling", None)
     if len(vocabulary.pieces) > of_text["vocab_size"]:
         raise UserError(f"--text_encoder: {name} has more tokens than the vocab_size of {of_text['vocab_size']}")
     patch = patch_of(of_vision)

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 WORD_START = "\u0120"  # RoBERTa's mark on a word's first piece. BERT marks the other pieces, with ##
+SENTENCEPIECE_START = "\u2581"  # the same, in multilingual encoders
 
 
 def _without_marks(sentence: str) -> str:
@@ -51,7 +52,11 @@ class Vocabulary:
         self.special = set(tokenizer.all_special_ids)
         self._spellings: dict[str, str] = {}
         starts_word = np.array([piece.startswith(WORD_START) for piece in self.pieces])
-        if starts_word.any():
+        starts_sentencepiece = np.array([piece.startswith(SENTENCEPIECE_START) for piece in self.pieces])
+        self.is_sentencepiece = starts_sentencepiece.mean() > 0.1
+        if self.is_sentencepiece:
+            self.continues = ~starts_sentencepiece
+        elif starts_word.mean() > 0.1:  # a multilingual BERT has that letter too, in a few pieces
             self.continues = ~starts_word  # for each id, whether it continues a word
         else:
             self.continues = np.array([piece.startswith("##") for piece in self.pieces])
@@ -65,8 +70,11 @@ class Vocabulary:
         return self.tokenizer.encode(sentence, add_special_tokens=False, split_special_tokens=True, verbose=False)
 
     def decode(self, ids: Sequence[int]) -> str:
-        """For BERT's pieces only. Special tokens are left out."""
-        sentence = " ".join(self.pieces[i] for i in ids if i not in self.special and i < len(self.pieces))
+        """Not for RoBERTa's pieces. Special tokens are left out."""
+        pieces = [self.pieces[i] for i in ids if i not in self.special and i < len(self.pieces)]
+        if self.is_sentencepiece:
+            return "".join(pieces).replace(SENTENCEPIECE_START, " ").strip()
+        sentence = " ".join(pieces)
         sentence = sentence.replace(" ##", "").replace(" ' ", "'")
         sentence = unicodedata.normalize("NFC", sentence)  # an uncased BERT takes Korean's syllables apart
         sentence = re.sub(f"(?<=[{UNSPACED}]) (?=[{UNSPACED}])", "", sentence)
