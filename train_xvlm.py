@@ -1,8 +1,9 @@
 """X-VLM: align texts with images and their regions, then fine-tune for retrieval, VQA, NLVR2, grounding or captions.
 
     python train_xvlm.py                                                     # the demo; add --task for any other task
+    python train_xvlm.py --task retrieval --preset small --train_data photos/ --val_fraction 0.1 --out_dir runs/mine
+    python train_xvlm.py --mode predict --init runs/mine --inputs photos/ --text 'a dog on a beach' --output best.jsonl
     torchrun --nproc_per_node 8 train_xvlm.py --preset 4m --train_file images/ --train_file_regions regions/
-    torchrun --nproc_per_node 8 train_xvlm.py --task itr_coco --init runs/xvlm-pretrain_4m_base-4m
 
 A vision tower encodes each image. The lower half of a BERT encodes each text, and its upper half, the fusion layers,
 also looks at a view: an image, or one region of it. Pre-training learns to tell which texts and views belong together,
@@ -15,7 +16,7 @@ Map of this file (data/xvlm/ reads and writes the files; docs/developing.md show
     Model        XVLM, Retrieval and Pretraining, with their streams of data and their loss terms
     Optimizer    the original's AdamW
     train        the loop
-    Evaluation, sampling and export
+    Evaluation, predictions and search, sampling and export
     Details      the towers (Sight, ViT, Swin, Bert), Plan, building the model; then the presets
     Part two     the downstream tasks, the table of tasks, and tasks with several stages; then main
 
@@ -49,12 +50,15 @@ if TYPE_CHECKING or not __package__:  # a plain file in a clone
     from data.formats import files, images, taskfiles, text, weights
     from data.formats.taskfiles import Entry
     from data.former import xvlm_terms
-    from data.run import checkpoints, effects, fields, flags, metrics, pictures
+    from data.run import answers, checkpoints, costs, effects, fields, flags, metrics, pictures, precision, predictor
+    from data.run.exports import weights_in
     from data.run.fields import fixed, option, per_start, pretrained, shape, source
     from data.run.kinds import Amount, BatchSize, Count, CountOrZero, Length, Share
-    from data.xvlm import batches, demo, evals, flags as xvlm_flags, original, towers
+    from data.xvlm import asking, batches, demo, evals, exporting, flags as xvlm_flags, madeup, original, towers
     from data.xvlm.batches import Batch, Request, Source, Stream
+    from data.xvlm.entries import IMAGE_OR_TEXT, Entries, Own, for_embedding, open_own, wanted
     from data.xvlm.evals import Shortlist, Split
+    from data.xvlm.previews import FirstBatches
     from data.xvlm.samples import Reader
     from data.xvlm.towers import Parts
     from data.xvlm.watch import Watch
@@ -69,12 +73,15 @@ else:  # installed as nanorecipes
     from .data.formats import files, images, taskfiles, text, weights
     from .data.formats.taskfiles import Entry
     from .data.former import xvlm_terms
-    from .data.run import checkpoints, effects, fields, flags, metrics, pictures
+    from .data.run import answers, checkpoints, costs, effects, fields, flags, metrics, pictures, precision, predictor
+    from .data.run.exports import weights_in
     from .data.run.fields import fixed, option, per_start, pretrained, shape, source
     from .data.run.kinds import Amount, BatchSize, Count, CountOrZero, Length, Share
-    from .data.xvlm import batches, demo, evals, flags as xvlm_flags, original, towers
+    from .data.xvlm import asking, batches, demo, evals, exporting, flags as xvlm_flags, madeup, original, towers
     from .data.xvlm.batches import Batch, Request, Source, Stream
+    from .data.xvlm.entries import IMAGE_OR_TEXT, Entries, Own, for_embedding, open_own, wanted
     from .data.xvlm.evals import Shortlist, Split
+    from .data.xvlm.previews import FirstBatches
     from .data.xvlm.samples import Reader
     from .data.xvlm.towers import Parts
     from .data.xvlm.watch import Watch
@@ -95,15 +102,17 @@ class Config:
     preset: str = ""  # * named settings; they win over the task's, and --config and flags win over them
     config: str = per_start("")  # * a YAML file of flags, or the original's; with two stages, for the first
     config_finetune: str = per_start("")  # a YAML file for the second stage of a task that has two
-    mode: Literal["train", "eval", "sample", "export"] = per_start("train")  # * what to do
+    mode: Literal["train", "eval", "sample", "predict", "embed", "export"] = per_start("train")  # * what to do
     task: str = fixed("pretrain_4m_base")  # * one of the tasks listed above
     out_dir: str = per_start("")  # * folder or URL, resumed if it has a checkpoint; default: one in runs/
-    init: str = per_start("")  # * starting weights of any task: a run or checkpoint of ours, or the original's file
+    init: str = per_start("")  # * starting weights of any task: a run, checkpoint or export, or the original's file
     init_partial: bool = per_start(False)  # let --init leave out, and list, the tensors that do not fit
     load_ckpt_from: str = per_start("")  # weights from the first of a task's two stages, which is then skipped
     best: bool = per_start(True)  # take a run's best weights on the validation data, not its latest
     seed: int = fixed(42)  # * seed of the initial weights, the sample order, the augmentation and the negatives
     offline: bool = per_start(False)  # use local model files only, and keep wandb offline
+    dry_run: bool = per_start(False)  # * say what training would cost, and stop; needs no weights, data or GPU
+    world_size: CountOrZero = per_start(0)  # for --dry_run: the number of devices; default: the launcher's
 
     # Model. pretrained, shape: --init brings it along. fixed: a run cannot change it
     vision_encoder: str = pretrained("")  # * a Swin, CLIP, ViT or ViTMAE by hub name, folder or file; default: Swin-B
@@ -124,15 +133,27 @@ class Config:
     dropout: Share | None = None  # dropout in the text encoder, and Swin's drop path; default: 0.1
 
     # Data. source: names data
-    train_file: list[str] = source([])  # * annotation files; in pre-training, JSON Lines files, shards or folders
-    train_file_regions: list[str] = source([])  # * pre-training: JSON Lines files of images with described boxes
-    domain_file: list[str] = source([])  # * the training data for the first stage of a task that has two
-    val_file: list[str] = source([])  # * annotation files for validation; in pre-training, those of retrieval
-    test_file: list[str] = source([])  # * annotation files that are scored at the end, and by --mode eval
-    image_root: str = ""  # * the folder that the annotations' image paths start from
+    train_data: str = source("")  # * your files, read in place: images with captions, or a table of the task's entries
+    val_data: str = source("")  # * held-out files; default: the validation split of --train_data, if it has one
+    val_split: str = ""  # the split to hold out, such as test; default: val, valid, validation or dev
+    val_fraction: Amount = fixed(0.0, below=1)  # * the share of --train_data to hold out, if it has no validation split
+    region_data: str = source("")  # * pre-training: COCO's instances, or a table of images with labelled boxes
+    image_root: str = ""  # * the folder where the image paths of a table or an annotation file start
+    image_column: str = ""  # a table's column of images; default: file_name, image, image_path, path and the like
+    text_column: str = ""  # a table's column of captions, statements or expressions; default: caption, text or the like
+    question_column: str = ""  # VQA: a table's column of questions; default: question
+    answer_column: str = ""  # VQA: a table's column of answers; default: answer or answers
+    label_column: str = ""  # NLVR: a table's column of true and false; default: label
+    bbox_column: str = ""  # grounding: a table's column of [x, y, width, height]; default: bbox or box
+    train_file: list[str] = source([])  # * the original's annotation files; in pre-training, JSON Lines or shards
+    train_file_regions: list[str] = source([])  # pre-training: JSON Lines files of images with described boxes
+    domain_file: list[str] = source([])  # the training data for the first stage of a task that has two
+    val_file: list[str] = source([])  # annotation files for validation; in pre-training, those of retrieval
+    test_file: list[str] = source([])  # annotation files that are scored at the end, and by --mode eval
     vqa_root: str = ""  # VQA: the folder of the images; default: --image_root
     vg_root: str = ""  # VQA: the folder of Visual Genome's images; default: --image_root
     answer_list: str = ""  # * VQA: a JSON list of the answers to choose from
+    answers: list[str] = option([])  # VQA: those answers themselves; default: the commonest ones of --train_data
     refcoco_data: str = ""  # grounding: the folder that holds refcoco+/, for entries with a ref_id and no box
     det_file: str = ""  # weak grounding: a JSON file of candidate boxes by image id
     val_gt_file: str = ""  # captioning: a COCO file with the reference captions for --val_file
@@ -185,7 +206,7 @@ class Config:
     sc_baseline_type: Literal["greedy", "sample"] = "greedy"  # compare a drawn caption with the greedy one, or the rest
     cider_cached_tokens: str = ""  # a pickle of CIDEr's n-gram counts, or `corpus`; default: counted in --train_file
 
-    # Evaluation and sampling
+    # Evaluation, predictions and sampling
     eval_samples: CountOrZero = 0  # * most entries to take from the validation data, and from the test data; 0 for all
     batch_size_test: BatchSize = 32  # held-out entries in a forward pass
     batch_size_test_text: BatchSize = 256  # retrieval: texts, or pairs of image and text, in a forward pass
@@ -195,8 +216,10 @@ class Config:
     num_beams: Count = 3  # captioning: hypotheses that the search keeps
     min_length: CountOrZero = 5  # captioning: fewest tokens in a caption, with [CLS] and the prompt
     max_length: int = 20  # captioning: most tokens in a caption, with [CLS] and the prompt
-    images: list[str] = per_start([])  # * image files for --mode sample; default: some held-out entries
-    text: list[str] = per_start([])  # * captions, questions, statements or expressions for --mode sample
+    inputs: str = per_start("")  # * predict and embed: a folder of images, or a table of the task's entries
+    output: str = per_start("")  # * predict: a .jsonl, .csv or .parquet file; embed: .safetensors; --dry_run: .json
+    images: list[str] = per_start([])  # image files for --mode sample; default: some held-out entries
+    text: list[str] = per_start([])  # * what to search --inputs for, to embed, or to ask about in --mode sample
 
     # Logging and checkpoints
     log_every: CountOrZero = 50  # * iterations between rows of metrics.jsonl
@@ -214,10 +237,12 @@ class Config:
     # Hardware
     device: str = per_start("auto")  # * cuda, mps or cpu
     precision: Literal["auto", "fp32", "bf16", "fp16"] = per_start("auto")  # * auto: bf16 if the GPU has it, else fp32
+    keep_fp32: str = per_start("auto")  # vision, text, all or none; auto: what a few rows show to fail in --precision
     parallel: Literal["ddp", "fsdp", "hybrid"] = per_start("ddp")  # * fsdp shards the model; hybrid, within each node
     zero2: bool = per_start(False)  # with fsdp or hybrid: keep parameters gathered until the backward pass
     gradient_checkpointing: bool = False  # * recompute each block in the backward pass, to save memory
-    compile: bool = per_start(False)  # torch.compile each block
+    compile: bool = per_start(False)  # torch.compile each block, but Swin's
+    profile: bool = per_start(False)  # trace a few updates, and print the costliest operations
     dist_url: str = per_start("env://")  # where the ranks meet
 
 
@@ -228,6 +253,7 @@ class Config:
 class XVLM(nn.Module):
     """The vision tower, and what every task offers. A task is a subclass, which adds its text layers and heads."""
 
+    PURPOSE = "connects images and texts"  # for an export's model card
     # Each stream is a flag that names training data, and the method of Reader (samples.py) for one of its records.
     # A stream after the first gets an update of its own in each iteration, or in the share that its `chance` names.
     STREAMS = [Stream("train_file", "pair")]
@@ -289,7 +315,11 @@ class XVLM(nn.Module):
         terms = self.losses(batch, self.see(batch), **options)
         return terms if named else {name: term.total for name, term in terms.items()}
 
-    # The rest serves evaluation and sampling.
+    def view_features(self, sight: Sight) -> Tensor:
+        """(views, any), unit vectors. Contrast, search and --mode embed all take them from here."""
+        return F.normalize(sight.summary().float())
+
+    # The rest serves evaluation, predictions and sampling.
 
     @classmethod
     def complete(cls, entries: list[Entry], flag: str, cfg: Config) -> list[Entry]:
@@ -297,11 +327,19 @@ class XVLM(nn.Module):
         return entries
 
     def prepare(self, reader: Reader, training: Source | None) -> None:
-        """Take what the task needs from the data, before the first batch."""
+        """Take what the task needs from the data, before the first batch. `reader` is for held-out entries."""
+        self.reader = reader
+
+    def check_held_out(self, splits: dict[str, Split]) -> None:
+        """Warn of true answers that the model has no way to give."""
 
     def predict(self, batch: Batch, sight: Sight) -> Sequence[Any]:
         """A prediction for each row."""
         raise NotImplementedError
+
+    def reply(self, entry: Entry, prediction: Any) -> Any:
+        """A prediction as --mode predict writes it."""
+        return prediction
 
     def score(self, entries: list[Entry], predictions: list[Any]) -> dict[str, float]:
         raise NotImplementedError
@@ -326,6 +364,7 @@ class XVLM(nn.Module):
 class Retrieval(XVLM):
     """Learns which texts and views belong together: roughly by contrast (ITC), and finely by matching (ITM)."""
 
+    PURPOSE = "finds the images that a text describes"
     SEES_REGIONS = True
     BEST: tuple[str, ...] = ("r_mean",)
     SHORTLIST = 10  # the longest list that a score looks at
@@ -345,8 +384,7 @@ class Retrieval(XVLM):
         return len(batch.images) + np.arange(len(batch.image_of)) if is_of_regions else batch.image_of
 
     def view_features(self, sight: Sight) -> Tensor:
-        """(views, E), unit vectors. Training, evaluation and search all take them from here."""
-        return F.normalize(self.vision_proj(sight.summary()).float())
+        return F.normalize(self.vision_proj(sight.summary()).float())  # (views, E)
 
     def text_features(self, states: Ragged) -> Tensor:
         """(B, E), unit vectors, from the text layers' output."""
@@ -430,9 +468,6 @@ class Retrieval(XVLM):
     @classmethod
     def complete(cls, entries: list[Entry], flag: str, cfg: Config) -> list[Entry]:
         return taskfiles.for_retrieval(entries, training=flag not in ("val_file", "test_file"))
-
-    def prepare(self, reader: Reader, training: Source | None) -> None:
-        self.reader = reader
 
     def predict(self, batch: Batch, sight: Sight) -> Sequence[Any]:
         return encode_gallery(self, sight)
@@ -538,18 +573,22 @@ def train(cfg: Config, device: torch.device, stop: common.StopRequest) -> bool:
     """Returns whether the run has reached its end."""
     start = find_start(cfg)  # a checkpoint to resume, --init, or nothing
     parts = find_parts(cfg, start)  # the towers' sizes and the tokenizer
-    sources = open_training(cfg, parts)  # one for each of the model's STREAMS that has data
-    splits = open_splits(cfg, parts)
+    own = open_own_files(cfg)  # --train_data and its like
+    sources = open_training(cfg, parts, own)  # one for each of the model's STREAMS that has data
+    splits = open_splits(cfg, parts, own)
     plan = Plan(cfg, sources)  # which records each update takes: a pure function of the step
     identity = run_identity(cfg, parts, sources)
     start.require_same(identity)
     identity["from_towers"] = starts_from_towers(start)
-    model = build_model(cfg, start, parts)
+    with common.deferred_weights(cfg):  # under FSDP, a rank will make only its rows of them
+        model = build_model(cfg, start, parts)
     model.prepare(batches.make_reader(cfg, model, parts, training=False), sources[0])
+    model.check_held_out(splits)
 
-    parallel = common.parallelize(model.train(), model.blocks(), cfg, device)  # DDP or FSDP
+    trial = precision_trial(model, sources[MAIN], start)  # checks that the model works in --precision
+    parallel = common.parallelize(model.train(), model.blocks(), cfg, device, trial, eager=model.vision.uncompiled)
     optimizers = [make_optimizer(model, cfg)]
-    saver = common.Checkpointer(cfg, model, optimizers, identity, also=model.state_dict())
+    saver = common.Checkpointer(cfg, model, optimizers, identity, model.state_dict(), intervals=plan.save_intervals)
     judged_by = splits["val"].source.fingerprint() if "val" in splits else None
     progress = saver.restore(start, judged_by)  # step, positions in the data, loss scale, and every optimizer's state
     if progress.stopping:  # that request has been honoured, and all stages share its file
@@ -559,6 +598,7 @@ def train(cfg: Config, device: torch.device, stop: common.StopRequest) -> bool:
 
     validation = None
     watch = Watch(cfg, model.vocabulary, plan.table)  # for texts from which nothing could be learnt
+    first_batches = FirstBatches(cfg.out_dir, model.vocabulary, plan.table, progress.step)
     requests = plan.requests(progress.step, progress.positions)
     loading = loader.updates(batches.Training(sources), requests, plan.accumulation, cfg.workers, device)
     with common.Log(cfg, progress, plan.old_names) as log, loading as updates:
@@ -566,6 +606,7 @@ def train(cfg: Config, device: torch.device, stop: common.StopRequest) -> bool:
             rows = {}
             for stream in plan.streams(step):  # each has an update of its own; the MAIN one comes last
                 micro_batches, tallies = log.wait_for(updates)  # tallies count the samples read, cut or skipped
+                first_batches.show(stream, micro_batches[0], common.on_rank_0)
                 watch.read(stream, micro_batches)
                 common.seed_step(cfg.seed, plan.update_number(step, stream))
                 counts = common.count_over_ranks([model.counts(batch) for batch in micro_batches], device)
@@ -593,7 +634,7 @@ def train(cfg: Config, device: torch.device, stop: common.StopRequest) -> bool:
                         common.set_lr(optimizer, lr, peak=cfg.lr)
                         optimizer.step()
                     keep_temperature_in_range(model)
-                model.zero_grad()
+                common.zero_gradients(parallel)
                 progress.advance(row, {plan.names[stream]: plan.taken(stream)}, cfg.precision, ends_step=stream == MAIN)
                 log.end_update(tallies, cfg.max_corrupt_rate)
                 rows[plan.names[stream]] = row
@@ -621,8 +662,16 @@ def train(cfg: Config, device: torch.device, stop: common.StopRequest) -> bool:
 # Pieces of the heads, the losses and the loop
 
 
+class Head(nn.Sequential):
+    """Always in fp32, at little cost: 16 bits would tie the candidates of a search, and move a box by some pixels."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        with torch.autocast(x.device.type, enabled=False):
+            return super().forward(x.float())
+
+
 def mlp(width: int, outputs: int) -> nn.Module:
-    return nn.Sequential(nn.Linear(width, 2 * width), nn.LayerNorm(2 * width), nn.GELU(), nn.Linear(2 * width, outputs))
+    return Head(nn.Linear(width, 2 * width), nn.LayerNorm(2 * width), nn.GELU(), nn.Linear(2 * width, outputs))
 
 
 def row_means(states: Ragged) -> Ragged:
@@ -775,7 +824,7 @@ def run_split(model: XVLM, split: Split, cfg: Config, device: torch.device) -> O
         for of_batch in measured:
             left_out.add(of_batch.tally)
         if left_out.counts.total() == len(split.entries):
-            raise UserError(f"--{split.source.flag}: no entry can be used {left_out.notes[:1] or ''}")
+            raise UserError(f"--{split.source.named_by}: no entry can be used {left_out.notes[:1] or ''}")
         task_scores, predictions = model.conclude(split, mine)
     for note in left_out.notes:
         say(f"warning: left out a corrupt held-out entry ({note})")
@@ -821,7 +870,7 @@ def deciding_score(model: XVLM, validation: Outcome | None) -> float | None:
 
 def draw_some(model: XVLM, found: list[tuple[Entry, Any]], cfg: Config) -> list[str]:
     """Write samples/<task>.png, and return its labels."""
-    cells = [model.show(entry, prediction, images.read(entry["urls"][0])) for entry, prediction in found]
+    cells = [model.show(entry, prediction, taskfiles.image_of(entry)) for entry, prediction in found]
     url = files.join(cfg.out_dir, "samples", f"{cfg.task}.png")
     common.on_rank_0(lambda: files.write_bytes(url, pictures.sheet(cells)))
     return [label for _, label in cells]
@@ -841,6 +890,7 @@ def final_scores(
     last_scores, found = outcomes[-1]
     common.on_rank_0(lambda: model.write_results(files.join(cfg.out_dir, "result"), epoch, found))
     draw_some(model, found[:12], cfg)
+    evals.comment_on(results)
     if "test" not in splits:
         return results
     tested = {name if name.startswith("test") else f"test_{name}": value for name, value in last_scores.items()}
@@ -851,7 +901,9 @@ def load(cfg: Config, device: torch.device) -> tuple[XVLM, Parts, common.Start]:
     """A trained model on the device, ready to predict."""
     start = find_start(cfg)
     parts = find_parts(cfg, start)
-    model = build_model(cfg, start, parts).to(device)
+    model = build_model(cfg, start, parts)
+    made_up = madeup.source(cfg, model, parts, model.STREAMS[MAIN])
+    common.place(model, model.blocks(), cfg, device, precision_trial(model, made_up, start))
     model.prepare(batches.make_reader(cfg, model, parts, training=False), None)
     return model, parts, start
 
@@ -861,8 +913,9 @@ def evaluate(cfg: Config, device: torch.device, epoch: int | None = None) -> dic
     splits = open_splits(cfg, parts)
     if not splits:
         raise UserError(
-            "nothing to evaluate: give --val_file or --test_file. A chained task's first stage has no scores"
+            "nothing to evaluate: give --val_data, --val_file or --test_file. A task's first stage has no scores"
         )
+    model.check_held_out(splits)
     results = {**start.step_score(), **final_scores(model, splits, cfg, device, epoch)}
     common.report(cfg.out_dir, results or {"step": 0})
     return results
@@ -926,14 +979,21 @@ def nearest(asked: Tensor, known: Tensor, count: int) -> np.ndarray:
 
 
 def matching_logits(
-    model: Retrieval, pairs: np.ndarray, mine: Iterable[tuple[int, Tensor]], states: Ragged
+    model: Retrieval,
+    pairs: np.ndarray,
+    mine: Iterable[tuple[int, Tensor]],
+    states: Ragged,
+    gather: Callable[[list[Any]], list[Any]] = list,
 ) -> np.ndarray:
-    """(P,): ITM's logit for each of the sorted `pairs`, numbered image * texts + text. Each rank takes its images."""
+    """(P,): ITM's logit for each of the sorted `pairs`, numbered image * texts + text.
+
+    `mine` has batches of image tokens, each after the number of its first image. `gather` adds other ranks' logits.
+    """
     text_count = len(states.lengths)
     size = model.cfg.batch_size_test_text
     device = model.mean.device
     found = []
-    for first_image, tokens in track(mine, "re-ranking"):
+    for first_image, tokens in mine:
         low = pairs.searchsorted(first_image * text_count)
         high = pairs.searchsorted((first_image + len(tokens)) * text_count)
         for start in range(low, high, size):
@@ -942,17 +1002,14 @@ def matching_logits(
             sight = Sight.of(loader.to_device(tokens[shown], device))
             fused = model.text.summarise(loader.to_device(states.pick(text_numbers), device), sight, sharing=sharing)
             found.append((start, model.itm_head(fused)[:, 1].float().cpu().numpy()))
-    by_start = dict(common.gather(found))
+    by_start = dict(gather(found))
     return np.concatenate([by_start[start] for start in sorted(by_start)])
 
 
 def rank_both_ways(
     model: Retrieval, image_features: Tensor, mine: Iterable[tuple[int, Tensor]], ids: Ragged
 ) -> list[Shortlist]:
-    """The texts for each image, and the images for each text. A pair that both directions want is scored once.
-
-    `mine` has this rank's batches of image tokens, each after the number of its first image.
-    """
+    """The texts for each image, and the images for each text. A pair that both directions want is scored once."""
     k = model.cfg.k_test
     states, text_features = encode_captions(model, ids)
     texts_of = nearest(image_features, text_features, max(k, model.SHORTLIST))
@@ -962,7 +1019,7 @@ def rank_both_ways(
     pairs_of_images = np.arange(len(image_features))[:, None] * text_count + texts_of[:, :k]  # (images, k)
     pairs_of_texts = images_of[:, :k] * text_count + np.arange(text_count)[:, None]  # (texts, k)
     pairs = np.union1d(pairs_of_images, pairs_of_texts)
-    logits = matching_logits(model, pairs, mine, states)
+    logits = matching_logits(model, pairs, track(mine, "re-ranking"), states, common.gather)
     return [
         Shortlist(texts_of, logits[pairs.searchsorted(pairs_of_images)]),
         Shortlist(images_of, logits[pairs.searchsorted(pairs_of_texts)]),
@@ -990,6 +1047,154 @@ def score_retrieval(model: Retrieval, split: Split, mine: list[Predicted]) -> Co
     best_three = for_images.reranked()[:, :3]
     predictions = {number: [captions[i] for i in best] for number, best in zip(features, best_three)}
     return Conclusion(recalls, predictions)
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# Predictions and search, for --mode predict, --mode embed and from_pretrained. They call what evaluation calls.
+
+
+def searches(cfg: Config) -> bool:
+    """Whether a prediction ranks images for a text. In the other tasks each input has its own answer."""
+    task = TASKS[cfg.task].model
+    return issubclass(task, Retrieval) and not issubclass(task, Grounding)
+
+
+def input_columns(cfg: Config) -> Any:
+    task = TASKS[cfg.task].model
+    if task.predict is XVLM.predict:
+        raise UserError(f"--task {cfg.task} only prepares the weights for another task, and has no answers to give")
+    return wanted(cfg, evals.kind_of_entry(task), with_truth=False)
+
+
+def answerer(model: XVLM, cfg: Config, device: torch.device) -> answers.Answerer:
+    """The task's answer for each input."""
+
+    def answer(asked: tuple[list[Entry], Batch]) -> list[dict[str, Any]]:
+        entries, batch = asked
+        with common.evaluating(model, cfg, device):
+            predictions = model.predict(batch, model.see(batch))
+        return [asking.row(model.reply(entry, found), entry["is_cut"]) for entry, found in zip(entries, predictions)]
+
+    read = asking.ReadQuestion(model.reader, evals.kind_of_entry(model))
+    choices = getattr(model, "answers", None)
+    size = cfg.batch_size_test
+    return answers.Answerer(read, answer, size, model, input_columns(cfg), asking.collate_questions, also=choices)
+
+
+def embedder(model: XVLM, cfg: Config, device: torch.device, with_tokens: bool = False) -> answers.Answerer:
+    """A unit vector for each image or text. `with_tokens` puts an image's tokens behind it, for re-ranking."""
+
+    def answer(mixed: asking.Mixed) -> Tensor:
+        vectors = []
+        with common.evaluating(model, cfg, device):
+            if mixed.images:
+                sight = model.see(mixed.images)
+                tokens = [sight.spread(sight.table).flatten(1).float()] if with_tokens else []
+                vectors.append(torch.cat([model.view_features(sight), *tokens], 1))
+            if mixed.texts:
+                assert isinstance(model, Retrieval)
+                vectors.append(model.text_features(model.text.encode(mixed.texts)))
+        return torch.cat(vectors).cpu()[mixed.places]
+
+    read = asking.ReadImageOrText(model.reader, takes_texts=isinstance(model, Retrieval))
+    size = cfg.batch_size_test
+    return answers.Answerer(read, answer, size, model, IMAGE_OR_TEXT, asking.collate_mixed, also=with_tokens)
+
+
+def open_gallery(model: XVLM, inputs: answers.Inputs, cfg: Config, device: torch.device, *ranks: Any) -> asking.Gallery:
+    """The images' vectors, from the cache if this model has seen them before."""
+    inputs = asking.distinct_images(inputs)
+    token_bytes = 4 * model.vision.width * (1 + (cfg.image_res // model.vision.patch) ** 2)
+    of_images = embedder(model, cfg, device, with_tokens=len(inputs) * token_bytes <= asking.MAX_KEPT_BYTES)
+    any_search = dataclasses.replace(cfg, k_test=1)  # the flags are part of the cache's key
+    return asking.Gallery.of(inputs, answers.embeddings(any_search, inputs, of_images, device, *ranks))
+
+
+def searcher(model: Retrieval, gallery: asking.Gallery, cfg: Config, device: torch.device) -> answers.Answerer:
+    """For each text, its best images, ranked as in evaluation."""
+    features = gallery.vectors[:, : cfg.embed_dim][gallery.numbers]  # (images, E)
+    encoder = embedder(model, cfg, device, with_tokens=True)
+
+    def tokens_of(places: Any) -> Tensor:
+        numbers = gallery.numbers[places]
+        vectors = gallery.vectors[numbers]
+        if vectors.shape[1] == cfg.embed_dim:  # a large gallery keeps no tokens
+            mixed = encoder.collate([encoder.read(gallery.inputs[number]) for number in numbers.tolist()])
+            vectors = encoder.answer(loader.to_device(mixed, device))
+        return vectors[:, cfg.embed_dim :].unflatten(1, (-1, model.vision.width))  # (images, N, Dv)
+
+    def rerank(nearby: np.ndarray, states: Ragged) -> np.ndarray:
+        needed, renumbered = np.unique(nearby[:, : cfg.k_test], return_inverse=True)
+        pairs_of_texts = renumbered.reshape(len(nearby), -1) * len(nearby) + np.arange(len(nearby))[:, None]
+        pairs = np.sort(pairs_of_texts, axis=None)
+        size = cfg.batch_size_test
+        tokens = ((first, tokens_of(needed[first : first + size])) for first in range(0, len(needed), size))
+        logits = matching_logits(model, pairs, tokens, states)
+        return Shortlist(nearby, logits[pairs.searchsorted(pairs_of_texts)]).reranked()
+
+    def answer(asked: tuple[Ragged, list[bool]]) -> list[dict[str, Any]]:
+        ids, are_cut = asked
+        with common.evaluating(model, cfg, device):
+            states, text_features = encode_captions(model, ids)
+            nearby = nearest(text_features, features, max(cfg.k_test, model.SHORTLIST))  # (texts, at least k)
+            best = rerank(nearby, states) if cfg.k_test > 1 else nearby
+        names = [[gallery.name(place) for place in places[: model.SHORTLIST]] for places in best]
+        return [asking.row(paths, is_cut) for paths, is_cut in zip(names, are_cut)]
+
+    read = functools.partial(asking.read_text, model.reader)
+    size = cfg.batch_size_test_text
+    searched = gallery.identity()
+    return answers.Answerer(read, answer, size, model, IMAGE_OR_TEXT, asking.collate_texts, also=searched)
+
+
+def predict(cfg: Config, device: torch.device) -> None:
+    ranks = (common.gather, common.on_rank_0)
+    if searches(cfg) and not cfg.text:
+        raise UserError("a model for retrieval ranks the images of --inputs for each --text; give at least one")
+    inputs = answers.open_inputs(cfg, input_columns(cfg), common.on_rank_0)
+    model, _, _ = load(cfg, device)
+    if isinstance(model, Retrieval) and searches(cfg):
+        gallery = open_gallery(model, inputs, cfg, device, *ranks)
+        answers.predict(cfg, asking.listed_texts(cfg.text), searcher(model, gallery, cfg, device), device, *ranks)
+    else:
+        answers.predict(cfg, inputs, answerer(model, cfg, device), device, *ranks)
+
+
+def embed(cfg: Config, device: torch.device) -> None:
+    """The images or texts of --inputs, or else each --text."""
+    inputs: answers.Inputs
+    if cfg.inputs or not cfg.text:
+        inputs = answers.open_inputs(cfg, for_embedding(cfg.inputs), common.on_rank_0)
+    else:
+        inputs = asking.listed_texts(cfg.text)
+    model, _, _ = load(cfg, device)
+    answers.embed(cfg, inputs, embedder(model, cfg, device), device, common.gather, common.on_rank_0)
+
+
+class Predictor(predictor.Predictor):
+    def predict(self, inputs: Any, text: str | Sequence[str] = ()) -> list[dict[str, Any]]:
+        """A row for each input. In retrieval, a row for each `text`, which ranks the images of `inputs`."""
+        model, cfg = self.model, self.config
+        texts = [text] if isinstance(text, str) else list(text) or cfg.text
+        if searches(cfg) != bool(texts):
+            raise UserError(f"`text` is {'needed' if searches(cfg) else 'only'} for a model that does retrieval")
+        if not (isinstance(model, Retrieval) and texts):
+            return super().predict(inputs)
+        with predictor.quietly():
+            gallery = open_gallery(model, self.open(inputs, input_columns(cfg)), cfg, self.device)
+            return answers.rows(asking.listed_texts(texts), searcher(model, gallery, cfg, self.device), self.device)
+
+    def open(self, inputs: Any, wanted: Any) -> answers.Inputs:
+        return super().open(inputs, for_embedding(inputs) if wanted is IMAGE_OR_TEXT else wanted)
+
+
+def from_pretrained(path: str, device: str = "auto", **settings: Any) -> Predictor:
+    """A run, a checkpoint or an export, ready for `predict` and `embed`. `settings` are flags, such as k_test=32."""
+    with predictor.loading(path, device, settings, parse_config) as (cfg, place):
+        cfg.precision = common.pick_precision(cfg.precision, place)
+        model, _, _ = load(cfg, place)
+        has_answers = type(model).predict is not XVLM.predict
+        return Predictor(cfg, place, answerer(model, cfg, place) if has_answers else None, embedder(model, cfg, place))
 
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -1021,15 +1226,15 @@ def sample(cfg: Config, device: torch.device) -> list[str]:
 
 
 def export(cfg: Config) -> None:
-    """Write export/model_state.th, as the original saves this task's model."""
+    """Write export/, which stands alone. Its model_state.th is as the original saves this task's model."""
     start = find_start(cfg)
     parts = find_parts(cfg, start)
-    ours = build_model(cfg, start, parts).state_dict()
-    weights.require_place(original.without_place(ours), "the original X-VLM's layout")
-    content = {"model": original.to_original(ours, parts.text["roberta"]), "config": fields.as_json(cfg)}
-    url = files.join(cfg.out_dir, "export", "model_state.th")
-    common.on_rank_0(lambda: weights.write(url, content))
-    say(f"wrote {url}")
+    model = build_model(cfg, start, parts)
+    choices = evals.listed_answers(cfg) if isinstance(model, VQA) else []
+    prompt = cfg.prompt if isinstance(model, Captioning) else ""
+    about = exporting.About(model.PURPOSE, start.step_score().get("step"), choices, prompt)
+    folder = common.on_rank_0(lambda: exporting.write(cfg, parts, model.state_dict(), about))
+    say(f"wrote {folder}")
 
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -1116,6 +1321,8 @@ class VisionBlock(nn.Module):
 class ViT(nn.Module):
     """CLIP's or DeiT's. The last few blocks run once more for each region, which attends to its own patches only."""
 
+    uncompiled: Sequence[nn.Module] = ()  # the blocks that --compile leaves alone
+
     def __init__(self, spec: towers.Spec, size: int, _: float) -> None:
         """The last argument is Swin's drop path, which a ViT does not have."""
         super().__init__()
@@ -1169,6 +1376,11 @@ class Swin(nn.Module):
     @property
     def blocks(self) -> list[nn.Module]:
         return [block for stage in self.swin.layers for block in stage.blocks]
+
+    @property
+    def uncompiled(self) -> Sequence[nn.Module]:
+        """Each block would need a graph of its own, and torch.compile stops at eight for one `forward`."""
+        return self.blocks
 
     def forward(self, pixels: Tensor, image_of: Tensor, visible: Tensor | None) -> Sight:
         patches = self.swin.forward_features(pixels).flatten(1, 2)  # (I, G * G, Dv)
@@ -1269,7 +1481,8 @@ class LanguageHead(nn.Module):
     def forward(self, x: Tensor, words: Tensor) -> Tensor:
         """(M, D) -> (M, V), through the word embeddings."""
         x = self.norm(F.gelu(self.dense(x)))
-        return F.linear(x, words, self.bias).float()
+        with torch.autocast(x.device.type, enabled=False):  # what all words share would swamp 16 bits
+            return F.linear(x.float(), words, self.bias)
 
 
 class Bert(nn.Module):
@@ -1455,10 +1668,10 @@ class Plan:
             for stream in self.streams(step):
                 position = positions.get(self.names[stream], 0)
                 for part in range(self.accumulation):
-                    yield self._request(stream, position, part)
+                    yield self.request(stream, position, part)
                 positions = self.advance(positions, stream)
 
-    def _request(self, stream: int, position: int, part: int) -> Request:
+    def request(self, stream: int, position: int, part: int) -> Request:
         """This rank's pass number `part` in the update that starts at `position` of a stream."""
         edges = [position + self.taken(stream) * group // self.groups for group in range(self.groups + 1)]
         my_groups = loader.my_share(0, self.groups, part, self.accumulation)
@@ -1483,25 +1696,25 @@ class Plan:
         return xvlm_flags.old_names(row, lr_mult, self.epoch)
 
 
-def open_training(cfg: Config, parts: Parts) -> list[Source]:
+def open_own_files(cfg: Config) -> Own:
+    return open_own(cfg, [stream.reader for stream in TASKS[cfg.task].model.STREAMS], common.on_rank_0)
+
+
+def open_training(cfg: Config, parts: Parts, own: Own | None = None) -> list[Source]:
     task = TASKS[cfg.task].model
     main_flag = task.STREAMS[MAIN].flag
-    if not getattr(cfg, main_flag):
+    own_flag = "region_data" if task.STREAMS[MAIN].has_regions else "train_data"
+    if not (getattr(cfg, own_flag) or getattr(cfg, main_flag)):
         hint = "; in a chained task --domain_file, or --load_ckpt_from to skip it" if is_first_stage(cfg) else ""
-        raise UserError(f"nothing to train {cfg.task} on: give --{main_flag}{hint}")
-    return batches.open_streams(cfg, task, parts)
+        raise UserError(f"nothing to train {cfg.task} on: give --{own_flag} or --{main_flag}{hint}")
+    return batches.open_streams(cfg, task, parts, own or open_own_files(cfg))
 
 
-def open_splits(cfg: Config, parts: Parts) -> dict[str, Split]:
+def open_splits(cfg: Config, parts: Parts, own: Own | None = None) -> dict[str, Split]:
     """The held-out data under "val" and "test", as far as there is any."""
-    task = TASKS[cfg.task].model
-    splits = {} if is_first_stage(cfg) else evals.open_splits(cfg, task, parts)
-    if splits and issubclass(task, Captioning):
-        evals.warn_of_caption_lengths(cfg, parts.vocabulary, splits)
-    if splits and issubclass(task, VQA):
-        with blame("answer_list"):
-            evals.warn_of_unlisted_answers(taskfiles.read_answers(cfg.answer_list), splits)
-    return splits
+    if is_first_stage(cfg):
+        return {}
+    return evals.open_splits(cfg, TASKS[cfg.task].model, parts, own or open_own_files(cfg))
 
 
 def run_identity(cfg: Config, parts: Parts, sources: list[Source]) -> dict[str, Any]:
@@ -1512,13 +1725,16 @@ def run_identity(cfg: Config, parts: Parts, sources: list[Source]) -> dict[str, 
         "vision_config": parts.vision,
         "text_config": parts.text,
         "text_encoder": parts.vocabulary.fingerprint(),
-        **dict.fromkeys([*stream_flags, "train_file_regions"]),  # None for those without data
-        **{stream.flag: stream.fingerprint() for stream in sources},
+        **dict.fromkeys(
+            [*stream_flags, "train_file_regions", "train_data", "region_data"]
+        ),  # None for those without data
+        **{stream.named_by: stream.fingerprint() for stream in sources},
     }
 
 
 def find_start(cfg: Config) -> common.Start:
     def open_theirs(path: str) -> tuple[str, None]:
+        path = weights_in(path)
         files.open_binary(path).close()
         return path, None  # read by build_model
 
@@ -1564,6 +1780,12 @@ def build_model(cfg: Config, start: common.Start, parts: Parts) -> XVLM:
 
     if starts_from_towers(start):  # at a rate that is meant for fine-tuning, they would stay random
         model.FAST = (*model.FAST, *NOT_IN_TOWERS)
+    freeze(model, cfg)
+    keep_temperature_in_range(model)
+    return model
+
+
+def freeze(model: XVLM, cfg: Config) -> None:
     if cfg.freeze_vision:
         for name, p in model.vision.named_parameters(prefix="vision"):
             if original.is_tower_weight(name):  # a weight that you add there still trains
@@ -1572,8 +1794,6 @@ def build_model(cfg: Config, start: common.Start, parts: Parts) -> XVLM:
         for module in model.modules():
             if isinstance(module, Bert) and module.first_fusion:
                 module.freeze_text_layers()
-    keep_temperature_in_range(model)
-    return model
 
 
 def load_from_any_task(model: XVLM, cfg: Config, start: common.Start) -> None:
@@ -1596,6 +1816,55 @@ def load_from_any_task(model: XVLM, cfg: Config, start: common.Start) -> None:
         fresh = [module for module in model.NEW if not any(original.lies_in(name, [module]) for name in state)]
     required = [name for name in own if not original.lies_in(name, fresh)]
     weights.load_weights(model, state, required, start.path, cfg.init_partial)
+
+
+def precision_trial(model: XVLM, source: Source, start: common.Start) -> common.Trial:
+    berts = [module for module in model.modules() if isinstance(module, Bert)]
+    text = [module for bert in berts for module in [*bert.layers, *bert.cross_kv, bert.head] if module is not None]
+    return common.Trial(functools.partial(madeup.trial_rows, source), start, {"text": text, "vision": [model.vision]})
+
+
+def rehearsal(cfg: Config) -> costs.Rehearsal:
+    """For --dry_run: the model without weights, and the passes of an iteration that has an update on every stream."""
+    task = TASKS[cfg.task].model
+    vocabulary: Any = madeup.NoVocabulary()
+    parts = Parts(*towers.read_sizes(cfg), vocabulary)
+    with torch.device("meta"):
+        model = task(cfg, parts).train()
+    freeze(model, cfg)
+
+    main, *further = task.STREAMS
+    if cfg.train_data or cfg.train_file:  # a command that names data is taken to name all of it
+        further = [
+            stream for stream in further if getattr(cfg, stream.flag) or (stream.has_regions and cfg.region_data)
+        ]
+    streams = [main, *(stream for stream in further if stream.chance_in(cfg))]
+    sources = [madeup.source(cfg, task, parts, stream) for stream in streams]
+    if isinstance(model, SelfCritical):
+        model.reward = evals.Reward()
+        sources[MAIN].noise = model.draws_for_a_row()
+    is_length_known = cfg.steps or cfg.train_dataset_size
+    plan = Plan(cfg, sources)
+    requests = [plan.request(stream, 0, plan.accumulation - 1) for stream in range(len(sources))]
+    passes = [batch for batch, _ in map(batches.Training(sources), requests)]
+
+    def losses(batch: Batch) -> dict[str, common.Term]:
+        if isinstance(model, Retrieval) and plan.accumulation > 1:  # as `fill_bank` does
+            with torch.no_grad():
+                model(batch, features_only=True)
+            torch.clear_autocast_cache()  # it holds weights that were cast without a gradient
+        return model(batch, named=True)
+
+    return costs.Rehearsal(
+        model,
+        model.blocks(),
+        passes,
+        plan.accumulation,
+        losses,
+        optimizers=lambda: [make_optimizer(model, cfg)],
+        steps=plan.steps if is_length_known else None,
+        also_saved=list(model.state_dict()),
+    )
 
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -1729,7 +1998,7 @@ class GeoText(Retrieval):
         }
 
     def label(self, entry: Entry, number: int) -> int | str:
-        return str(entry.get("image_id"))[:4]  # the building
+        return str(entry["image_id"])[:4] if "image_id" in entry else f"image {number}"  # the building
 
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -1739,6 +2008,7 @@ class GeoText(Retrieval):
 class Grounding(XVLM):
     """What the two ways of finding a box share: the score and the file of results."""
 
+    PURPOSE = "finds the box that an expression refers to"
     FIELDS = ["image", "text"]
     BEST: tuple[str, ...] = ("val_d", "score")
     RESULTS = "grounding_bbox_eval"  # the original's name for the file that --mode eval writes
@@ -1747,13 +2017,17 @@ class Grounding(XVLM):
         """A prediction as (x, y, width, height) in the image's pixels."""
         raise NotImplementedError
 
+    def reply(self, entry: Entry, prediction: Any) -> list[float]:
+        """To a tenth of a pixel, since further digits depend on the batch."""
+        return [round(float(value), 1) for value in self.box(entry, prediction, *evals.image_size(entry))]
+
     def score(self, entries: list[Entry], predictions: list[Any]) -> dict[str, float]:
         """For each split, the share of boxes whose IoU with the true one is at least 0.5."""
-        if "bbox" not in entries[0]:
-            return {}
         hits: dict[str, list[bool]] = {}
         for entry, prediction in zip(entries, predictions):
-            box = self.box(entry, prediction, *evals.image_size(entry))
+            if "bbox" not in entry:
+                continue
+            box = self.reply(entry, prediction)
             name = f"{entry['split']}_d" if entry.get("split") else "score"
             hits.setdefault(name, []).append(boxes.iou(box, entry["bbox"], least_overlap=1) >= 0.5)
         return {name: float(np.mean(values)) for name, values in hits.items()}
@@ -1798,7 +2072,7 @@ class WeakGrounding(Grounding, Retrieval):
         for block, seen in zip(self.fusion, self.text.look(sight.pick(batch.image_of))):
             layer = self.text.layers[block]
             assert isinstance(layer, TextLayer)
-            with torch.set_grad_enabled(block >= min(blocks)):
+            with torch.set_grad_enabled(block >= min(blocks)), precision.of(layer, x.device):
                 # Not layer(...): FSDP's hooks would reduce gradients.
                 x, _ = TextLayer.forward(layer, x, where, seen, None, gates.get(block))
         with torch.enable_grad():
@@ -1814,6 +2088,8 @@ class WeakGrounding(Grounding, Retrieval):
         return list(heat.cpu().numpy())
 
     def box(self, entry: Entry, prediction: Any, width: int, height: int) -> boxes.Box:
+        if entry.get("dets") is None:
+            return evals.hot_box(prediction, width, height)
         return boxes.hottest(prediction, entry["dets"], width, height)
 
     def conclude(self, split: Split, mine: list[Predicted]) -> Conclusion:
@@ -1825,7 +2101,7 @@ class WeakGrounding(Grounding, Retrieval):
         return evals.each_image_with_each_text(urls, sentences)
 
     def show(self, entry: Entry, prediction: Any, image: Image.Image) -> tuple[Image.Image, str]:
-        chosen = [self.box(entry, prediction, *image.size)] if entry.get("dets") else []
+        chosen = [self.box(entry, prediction, *image.size)]
         lit = pictures.with_heat(image, boxes.enlarge(prediction, *image.size))
         return pictures.with_boxes(lit, chosen), entry["text"]
 
@@ -1835,6 +2111,10 @@ class BlockSearch(WeakGrounding):
 
     def predict(self, batch: Batch, sight: Sight) -> Sequence[Any]:
         return list(self.heat(batch, sight, self.fusion).cpu().numpy())
+
+    def reply(self, entry: Entry, prediction: Any) -> list[float]:
+        has_every_layer = prediction.ndim == 3
+        return super().reply(entry, prediction[self.fusion.index(self.block)] if has_every_layer else prediction)
 
     def _conclude_with(self, block: int, split: Split, mine: list[Predicted]) -> Conclusion:
         layer = self.fusion.index(block)
@@ -1846,8 +2126,11 @@ class BlockSearch(WeakGrounding):
             return self._conclude_with(self.block, split, mine)
         candidates = self.fusion[1:-1] or self.fusion
         conclusions = {block: self._conclude_with(block, split, mine) for block in candidates}
+        if not conclusions[candidates[0]].scores:
+            raise UserError("the search for --block_num needs held-out entries with a true box, `bbox`")
         accuracies = {block: next(iter(found.scores.values())) for block, found in conclusions.items()}
         self.block = max(accuracies, key=lambda block: accuracies[block])
+        self.cfg.block_num = self.block  # checkpoints keep it, for --mode predict
         say(f"the best layer is --block_num {self.block}")
         best = conclusions[self.block]
         by_block = {f"val_d_block_{block}": accuracy for block, accuracy in accuracies.items()}
@@ -1957,6 +2240,7 @@ class Finished:
 class VQA(XVLM):
     """A decoder reads the question, which has seen the image, and scores the answers of --answer_list."""
 
+    PURPOSE = "answers questions about images"
     STREAMS = [Stream("train_file", "question")]
     FIELDS = ["image", "question", "answer"]
     ANSWER = "answer"
@@ -1973,10 +2257,17 @@ class VQA(XVLM):
             self.FAST = (*self.FAST, "decoder.cross_kv")
 
     def prepare(self, reader: Reader, training: Source | None) -> None:
-        if self.cfg.val_file or self.cfg.test_file or self.cfg.mode == "sample":
-            with blame("answer_list"):
-                self.answers = taskfiles.read_answers(self.cfg.answer_list)
+        super().prepare(reader, training)
+        cfg = self.cfg
+        if training and isinstance(training.items, Entries) and not (cfg.answer_list or cfg.answers):
+            cfg.answers = evals.commonest_answers(training.items)  # checkpoints keep them, with the other flags
+        if not training or cfg.train_data or cfg.val_data or cfg.val_file or cfg.test_file:
+            self.answers = evals.listed_answers(cfg)
             self.candidates = Ragged.of([reader.answer(answer) for answer in self.answers])
+
+    def check_held_out(self, splits: dict[str, Split]) -> None:
+        if splits:
+            evals.warn_of_unlisted_answers(self.answers, splits)
 
     def question(self, batch: Batch, sight: Sight) -> Sight:
         """Each question, having seen its image, as a view for the decoder."""
@@ -2032,6 +2323,7 @@ class VQA(XVLM):
 class NLVR(XVLM):
     """Is a statement true of two images? Each fusion layer stands twice, and looks at one image each time."""
 
+    PURPOSE = "tells whether a statement is true of two images"
     STREAMS = [Stream("train_file", "statement")]
     FIELDS = ["images", "sentence", "label"]
     ANSWER = "label"
@@ -2071,7 +2363,7 @@ class NLVR(XVLM):
         return [{"urls": urls, "sentence": sentence} for sentence in sentences]
 
     def show(self, entry: Entry, prediction: Any, image: Image.Image) -> tuple[Image.Image, str]:
-        both = pictures.side_by_side(image, images.read(entry["urls"][1]))
+        both = pictures.side_by_side(image, taskfiles.image_of(entry, 1))
         return both, f"{entry['sentence']} {prediction}"
 
 
@@ -2123,6 +2415,7 @@ class NLVRDomain(XVLM):
 class Captioning(XVLM):
     """The text encoder with causal attention, as a decoder that continues --prompt."""
 
+    PURPOSE = "writes captions"
     STREAMS = [Stream("train_file", "caption")]
     TRUTH = "targets"
     BEST = ("CIDEr",)
@@ -2145,6 +2438,10 @@ class Captioning(XVLM):
             with blame(references_flag):
                 taskfiles.add_references(entries, getattr(cfg, references_flag))
         return entries
+
+    def check_held_out(self, splits: dict[str, Split]) -> None:
+        if splits:
+            evals.warn_of_caption_lengths(self.cfg, self.vocabulary, splits)
 
     def losses(self, batch: Batch, sight: Sight, **options: Any) -> dict[str, common.Term]:
         rows = np.flatnonzero(batch.targets)  # a held-out image may have no caption
@@ -2228,10 +2525,17 @@ class SelfCritical(Captioning):
     """REINFORCE with CIDEr as the reward. Captions are drawn without gradients, then read once more with them."""
 
     def prepare(self, reader: Reader, training: Source | None) -> None:
-        if training is None or not isinstance(training.items, list):
+        super().prepare(reader, training)
+        if training is None:
             return
-        training.noise = self.cfg.sc_train_sample_n * self.cfg.max_length  # a number for each token that is drawn
+        if not isinstance(training.items, Sequence):
+            raise UserError("--train_data: the reward needs all captions of an image, which shards do not give")
+        training.noise = self.draws_for_a_row()
         self.reward = evals.open_reward(self.cfg.cider_cached_tokens, training.items, self.vocabulary.respell)
+
+    def draws_for_a_row(self) -> int:
+        """A random number for each token that is drawn."""
+        return self.cfg.sc_train_sample_n * self.cfg.max_length
 
     @torch.no_grad()
     def roll_out(self, sight: Sight, uniform: np.ndarray | None) -> list[list[int]]:
@@ -2478,7 +2782,8 @@ def earlier_stages(cfg: Config) -> list[Stage]:
         stages.append(Stage(Config.task, "pretrain"))
         if between := task.after or task.demo_start:
             stages.append(Stage(between, between))
-    if task.domain and not cfg.load_ckpt_from:
+    has_domain_data = cfg.domain_file or cfg.region_data or cfg.train_file_regions or cfg.config
+    if task.domain and not cfg.load_ckpt_from and (has_domain_data or not cfg.train_data):
         stages.append(Stage(task.domain, "domain"))
     return stages
 
@@ -2491,6 +2796,7 @@ def config_of_task(name: str, given: dict[str, Any], in_file: dict[str, Any]) ->
         say(f"reading {standard_file}")
         in_file = xvlm_flags.in_file(Config, {"config": standard_file}, "config")
     settings = xvlm_flags.translate(given, in_file)
+    settings = {**xvlm_flags.replaced_files(settings), **settings}
     defaults = {"task": name, **xvlm_flags.usable_defaults(Config, task.defaults, settings)}
     demo_files = {flag: [f"{demo.DEMO}/{file}"] for flag, file in task.demo_files.items()}
     presets = {**PRESETS, "demo": {**PRESETS["demo"], **demo_files, **task.demo}}
@@ -2510,7 +2816,9 @@ def config_of_task(name: str, given: dict[str, Any], in_file: dict[str, Any]) ->
 
 def configs_before(last: Config, top: str, given: dict[str, Any], in_file: dict[str, Any]) -> list[Config]:
     """The configs of `earlier_stages`. They share the command's flags, but not the last stage's data and batch."""
-    for_the_last = ["bs", "mode", *xvlm_flags.file_flags(Config)]
+    for_the_last = ["bs", "mode", "val_split", "val_fraction", *xvlm_flags.file_flags(Config)]
+    if last.train_data or last.val_data:
+        for_the_last.append("image_root")
     shared = {flag: value for flag, value in given.items() if flag not in for_the_last}
     if last.domain_steps:
         shared["steps"] = last.domain_steps
@@ -2524,6 +2832,8 @@ def configs_before(last: Config, top: str, given: dict[str, Any], in_file: dict[
         if folder == "domain" and domain_data:
             effects.note_used(Config, "domain_file" if last.domain_file else "train_file_regions")
             settings[TASKS[name].model.STREAMS[MAIN].flag] = domain_data
+        elif folder == "domain" and last.region_data:
+            settings.update(region_data=last.region_data, image_root=last.image_root, val_fraction=last.val_fraction)
         configs.append(config_of_task(name, settings, in_file if folder == "domain" else {}))
     return configs
 
@@ -2564,6 +2874,8 @@ def run_stages(stages: list[Config], top: str, device: torch.device, stop: commo
     for flag in ("train_file", "val_file", "test_file"):
         if earlier and getattr(cfg, flag):  # a mistake in these files is not to wait for the earlier stages
             batches.read_entries(cfg, TASKS[cfg.task].model, flag)
+    if earlier:
+        open_own_files(cfg)
 
     for stage in earlier:
         is_done = common.on_rank_0(functools.partial(files.exists, files.join(stage.out_dir, "DONE")))
@@ -2576,9 +2888,13 @@ def run_stages(stages: list[Config], top: str, device: torch.device, stop: commo
         evaluate(cfg, device)
     elif cfg.mode == "sample":
         sample(cfg, device)
+    elif cfg.mode == "predict":
+        predict(cfg, device)
+    elif cfg.mode == "embed":
+        embed(cfg, device)
     elif cfg.mode == "export":
         export(cfg)
-    if is_in_sub_folder:
+    if is_in_sub_folder and cfg.mode not in flags.ANSWERING:
         common.on_rank_0(lambda: metrics.lift(cfg.out_dir, top))
 
 
@@ -2594,9 +2910,14 @@ def main(argv: Sequence[str] | None = None) -> None:
     with exit_on_user_error():
         stages = parse_stages(argv)
         last = stages[-1]
+        demos = {demo.DEMO: demo.write_demo}
+        if last.dry_run:
+            if len(stages) > 1:
+                say(f"this is the last stage; --task {stages[-2].task} tells what the one before would cost")
+            return common.dry_run(last, demos, rehearsal)
         top = last.out_dir.removesuffix("/finetune") if TASKS[last.task].domain else last.out_dir
         whole_run = dataclasses.replace(last, out_dir=top, mode=stages[0].mode)  # has one lock and one STOP file
-        with common.started(whole_run, {demo.DEMO: demo.write_demo}, url=last.dist_url) as (device, stop):
+        with common.started(whole_run, demos, url=last.dist_url) as (device, stop):
             for stage in stages:
                 stage.precision = common.pick_precision(stage.precision, device)
             run_stages(stages, top, device, stop)

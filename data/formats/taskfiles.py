@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import json
+import os
 import re
 from collections.abc import Callable, Container, Sequence
 from typing import Any
 
+from PIL import Image
+
 from .. import boxes
 from ..console import say
 from ..errors import UserError, blame, some
-from . import files, fingerprints, frames, layouts, text
+from . import files, fingerprints, frames, images, layouts, text
 from .annotations import ID, as_text, by_id, id_text, name_unused
 from .columns import say_once
 
@@ -51,6 +54,9 @@ CHECKS: dict[str, Callable[[Any], bool]] = {  # whether a field's value is usabl
 }
 
 
+EXPECTED = {"bbox": "[x, y, width, height]", "dets": "a list of [x, y, width, height]"}
+
+
 def as_list(value: Any) -> list[Any]:
     if value is None:
         return []
@@ -62,11 +68,32 @@ def label_of(entry: Entry) -> int:
     return LABELS.get(id_text(entry.get("label")).lower(), -1)
 
 
-def _check(entry: Entry, required: Sequence[str], where: str) -> None:
+def image_of(entry: Entry, number: int = 0) -> Image.Image:
+    """An entry from --train_data and its like has a function, "record", since its image need not be a file."""
+    if callable(entry.get("record")):
+        return entry["record"]().image(number=number)
+    return images.read(entry["urls"][number])
+
+
+def nlvr_images(row: dict[str, Any], url: str, folder: str = "") -> list[str]:
+    """The two images of a row in NLVR2's published file at `url`. The first NLVR's one picture stands for both."""
+    folder = folder or files.join(os.path.dirname(url) or ".", "images")
+    split, _, _ = files.basename(url).partition(".")
+    directory = str(row.get("directory", ""))
+    if "structured_rep" in row:
+        return [files.join(folder, directory, f"{split}-{row['identifier']}-0.png")] * 2
+    pair_name = re.sub(r"-\d+$", "", str(row["identifier"]))  # the last number tells a pair's statements apart
+    subfolders = [name for name in (split, directory) if name]
+    return [files.join(folder, *subfolders, f"{pair_name}-img{number}.png") for number in (0, 1)]
+
+
+def check(entry: Entry, where: str, required: Sequence[str] = ()) -> None:
     for field, is_usable in CHECKS.items():
         matters = field in required or entry.get(field) is not None
         if matters and not is_usable(entry.get(field)):
-            raise UserError(f'{where}: no usable "{field}"; it has {some(list(entry))}')
+            expected = EXPECTED.get(field) if entry.get(field) is not None else ""
+            advice = f"expected {expected}" if expected else f"it has {some(list(entry))}"
+            raise UserError(f'{where}: no usable "{field}"; {advice}')
 
 
 def _image_url(name: str, root: str) -> str:
@@ -98,7 +125,7 @@ def _entries_in(url: str, required: Sequence[str], roots: dict[str, str]) -> lis
             blank.append(where)
             continue
         _tidy(entry, where)
-        _check(entry, required, where)
+        check(entry, where, required)
         if entry.get("bbox") is not None:
             entry["bbox"] = layouts.plain_box(entry, frames.stated_size(entry), where)
         _check_parts(entry, where, url)

@@ -81,7 +81,7 @@ def bound_to(script: ModuleType) -> dict[str, Any]:
         return totals
 
     tower_flags = _fields.named(config, "pretrained")
-    file_flags = xvlm_yaml.file_flags(config)
+    file_flags = [flag for flag in xvlm_yaml.file_flags(config) if flag not in xvlm_yaml.REPLACING]
     return {
         "task_named": task_named,
         "read_flags": read_flags,

@@ -26,6 +26,7 @@ from ..formats.lines import Lines
 from ..formats.taskfiles import Entry, as_list
 from ..run.fields import AnyConfig
 from . import towers
+from .entries import Entries, Own
 from .samples import Example, Layout, Reader, Row, ordered_pairs
 from .wordpieces import Masking
 
@@ -170,22 +171,28 @@ class Source:
     """The data that one flag names, and how one of its records or entries becomes an Example."""
 
     flag: str
-    items: Lines | list[Entry]
+    items: Lines | Entries | list[Entry]
     convert: Callable[[dict[str, Any], RandomState], Example]
     seed: int = 0
     noise: int = 3  # random numbers that a row needs
+    named_by: str = ""  # the flag that the command has used, such as train_data for the stream train_file
 
     def __post_init__(self) -> None:
+        self.named_by = self.named_by or self.flag
         shard_sizes = self.items.counts if isinstance(self.items, Lines) else [len(self.items)]
         self.order = Order(shard_sizes, self.seed)
 
     def fingerprint(self) -> str:
+        if isinstance(self.items, Entries):
+            return self.items.source.fingerprint()
         return self.items.fingerprint() if isinstance(self.items, Lines) else taskfiles.fingerprint(self.items)
 
     def ranges(self, places: Iterable[tuple[int, int]]) -> list[files.Range]:
         """The bytes that `load` will read for each (shard, index), so that they can be fetched ahead."""
         if isinstance(self.items, Lines):
             return self.items.ranges(places)
+        if isinstance(self.items, Entries):
+            return self.items.source.ranges(places)
         urls = []
         for _, index in places:
             urls += self.items[index]["urls"]
@@ -196,25 +203,25 @@ class Source:
             name, record = self.items.record(shard, index)
             record.pop("urls", None)  # that field marks an annotation file's entry
         else:
-            name = f"--{self.flag}, entry {index + 1}"
             record = self.items[index]
+            name = record["where"] if isinstance(self.items, Entries) else f"--{self.flag}, entry {index + 1}"
         try:
             return self.convert(record, rng)
         except Rejected as rejected:
-            raise Rejected(rejected.reason, f"{name}: {rejected.detail}") from None
+            detail = rejected.detail.removeprefix(f"{name}: ")
+            raise Rejected(rejected.reason, f"{name}: {detail}") from None
 
     def check(self) -> None:
         """Stop at once if none of the first records is usable, as happens with a wrong key."""
         for position in range(200):
-            with blame(self.flag):
+            with blame(self.named_by):
                 try:
                     self.load(*self.order.locate(position), generator(position))
                     return
                 except Rejected as rejected:
                     problem = rejected
-        raise UserError(
-            f"--{self.flag}: none of 200 records can be used ({problem}); check --image_key and --caption_key"
-        )
+        advice = "; check --image_key and --caption_key" if self.named_by == self.flag else ""
+        raise UserError(f"--{self.named_by}: none of 200 records can be used ({problem}){advice}")
 
 
 def _choose_rows(available: int, wanted: int, rng: RandomState) -> list[int]:
@@ -251,6 +258,11 @@ def _assemble(groups: Sequence[Sequence[Example]], rngs: Sequence[RandomState], 
     return batch._replace(first=request.first, total=request.total)
 
 
+def of_examples(examples: Sequence[Example], number: int = 0, noise: int = 3) -> Batch:
+    """A batch outside training, which is one group. `number` seeds what its losses draw."""
+    return _assemble([examples], [generator(GROUPS, number)], Request(0, []), noise)
+
+
 @dataclass
 class Training:
     """What the loader's workers run while training. Unusable records are replaced."""
@@ -262,7 +274,7 @@ class Training:
         tally = Tally()
         places = (source.order.locate(position) for group in request.groups for position in group)
         groups = []
-        with blame(source.flag), files.reading_ahead(source.ranges(places)):
+        with blame(source.named_by), files.reading_ahead(source.ranges(places)):
             for positions in request.groups:
                 examples = [draw(source.order, position, source.load, tally) for position in positions]
                 groups.append(examples)
@@ -283,7 +295,7 @@ class HeldOut:
         examples = {}
         tally = Tally()
         places = [(0, number) for number in numbers]
-        with blame(self.source.flag), files.reading_ahead(self.source.ranges(places)):
+        with blame(self.source.named_by), files.reading_ahead(self.source.ranges(places)):
             for number in numbers:
                 try:
                     examples[number] = self.source.load(0, number, generator(HELD_OUT, number))
@@ -291,9 +303,7 @@ class HeldOut:
                     tally.reject(rejected)
         if not examples:
             return None, [], tally
-        rng = generator(GROUPS, numbers[0])
-        batch = _assemble([list(examples.values())], [rng], Request(0, []), self.source.noise)
-        return batch, list(examples), tally
+        return of_examples(list(examples.values()), numbers[0], self.source.noise), list(examples), tally
 
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -342,7 +352,7 @@ def make_reader(cfg: AnyConfig, task: AnyTask, parts: towers.Parts, training: bo
     reader = Reader(parts.vocabulary, cfg.image_res, towers.patch_of(parts.vision), training, max_words, max_tokens)
     if task.MASKS_WORDS:
         reader.masking = Masking(cfg.mask_prob, cfg.max_masks, cfg.mask_whole_word, cfg.skipgram_prb, cfg.skipgram_size)
-    if training and task.IN_LINES:
+    if training and task.IN_LINES and not (cfg.region_data if regions else cfg.train_data):
         reader.layout = _layout(cfg, regions)
     for flag in _flags_used(task, training, regions):  # any other stays unread, and is reported if it is given
         setattr(reader, flag, getattr(cfg, flag))
@@ -391,18 +401,31 @@ def _check_streams(cfg: AnyConfig, streams: Sequence[Stream]) -> None:
             )
 
 
-def open_streams(cfg: AnyConfig, task: AnyTask, parts: towers.Parts) -> list[Source]:
-    """A source for the task's first stream, and for each further one that has data and a chance above 0."""
+def _items(cfg: AnyConfig, task: AnyTask, stream: Stream, own: Own) -> tuple[str, Any]:
+    """The flag that names a stream's data, and its records or entries."""
+    if stream.has_regions and own.regions:
+        return "region_data", own.regions
+    if stream == task.STREAMS[0] and own.train:
+        return "train_data", own.train
+    if stream == task.STREAMS[0] and own.shards:
+        with blame("train_data"):
+            return "train_data", Lines(own.shards.split("::"), rank() == 0)
+    paths = as_list(getattr(cfg, stream.flag))
+    with blame(stream.flag):
+        return stream.flag, Lines(paths, rank() == 0) if task.IN_LINES else read_entries(cfg, task, stream.flag)
+
+
+def open_streams(cfg: AnyConfig, task: AnyTask, parts: towers.Parts, own: Own) -> list[Source]:
+    """A source for each of the task's streams that has data and a chance above 0."""
     _check_streams(cfg, task.STREAMS)
     sources = []
     for number, stream in enumerate(task.STREAMS):
-        paths = getattr(cfg, stream.flag)
-        if not paths or not stream.chance_in(cfg):
+        is_named = getattr(cfg, stream.flag) or number == 0 or (stream.has_regions and own.regions)
+        if not is_named or not stream.chance_in(cfg):
             continue
-        with blame(stream.flag):
-            items = Lines(as_list(paths), rank() == 0) if task.IN_LINES else read_entries(cfg, task, stream.flag)
+        named_by, items = _items(cfg, task, stream, own)
         reader = make_reader(cfg, task, parts, training=True, regions=stream.has_regions)
-        source = Source(stream.flag, items, getattr(reader, stream.reader), seed=2 * cfg.seed + number)
+        source = Source(stream.flag, items, getattr(reader, stream.reader), 2 * cfg.seed + number, named_by=named_by)
         source.check()
         sources.append(source)
     return sources

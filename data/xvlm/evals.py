@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from .. import scores
+from .. import boxes, scores
 from ..batching.order import subset
 from ..batching.wording import warn_if_out_of_reach
+from ..console import say
 from ..errors import UserError, blame
-from ..formats import images, pickles
-from ..formats.taskfiles import Entry, as_list
+from ..formats import pickles
+from ..formats.taskfiles import Entry, as_list, image_of, read_answers
 from ..run.fields import AnyConfig
 from .batches import AnyTask, Source, make_reader, read_entries
+from .entries import Entries, Own, usable
 from .towers import Parts
 from .wordpieces import Vocabulary, clean_caption
 
@@ -25,25 +28,35 @@ from .wordpieces import Vocabulary, clean_caption
 
 class Split(NamedTuple):
     name: str  # val or test
-    entries: list[Entry]
+    entries: Entries | list[Entry]
     source: Source
 
 
-def split_of(cfg: AnyConfig, task: AnyTask, parts: Parts, name: str, entries: list[Entry]) -> Split:
+def kind_of_entry(task: AnyTask) -> str:
+    """The method of Reader for a held-out entry or an input. A model of regions is asked for one box at a time."""
+    stream = task.STREAMS[0]
+    return "expression_with_box" if stream.has_regions else stream.reader
+
+
+def split_of(cfg: AnyConfig, task: AnyTask, parts: Parts, name: str, entries: Entries | list[Entry]) -> Split:
     """Held-out entries are read like the task's first stream, without augmentation."""
     reader = make_reader(cfg, task, parts, training=False)
-    convert = getattr(reader, task.STREAMS[0].reader)
-    return Split(name, entries, Source(f"{name}_file", entries, convert))
+    convert = getattr(reader, kind_of_entry(task))
+    named_by = entries.flag if isinstance(entries, Entries) else ""
+    return Split(name, entries, Source(f"{name}_file", entries, convert, named_by=named_by))
 
 
-def open_splits(cfg: AnyConfig, task: AnyTask, parts: Parts) -> dict[str, Split]:
+def open_splits(cfg: AnyConfig, task: AnyTask, parts: Parts, own: Own) -> dict[str, Split]:
     """Where there is no --val_file, the test entries whose "split" is "val" take its place."""
     val = read_entries(cfg, task, "val_file") if cfg.val_file else []
     test = read_entries(cfg, task, "test_file") if cfg.test_file else []
-    if not val:
+    splits = {}
+    if not val and own.val:
+        chosen = sorted(subset(len(own.val), cfg.eval_samples))
+        splits["val"] = split_of(cfg, task, parts, "val", own.val.take(chosen))
+    elif not val:
         val = [entry for entry in test if entry.get("split") == "val"]
         test = [entry for entry in test if entry.get("split") != "val"]
-    splits = {}
     for name, entries in [("val", val), ("test", test)]:
         if entries:
             chosen = sorted(subset(len(entries), cfg.eval_samples))
@@ -78,7 +91,7 @@ def numbered(captions: Sequence[str]) -> str:
 def image_size(entry: Entry) -> tuple[int, int]:
     if "width" in entry:
         return entry["width"], entry["height"]
-    return images.read(entry["urls"][0]).size
+    return image_of(entry).size
 
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -121,6 +134,27 @@ def answer_credit(guess: str, answer: str | list[str]) -> float:
     return 1.0 if scores.folded(guess) == scores.folded(truths[0]) else 0.0
 
 
+def hot_box(heat: np.ndarray, width: int, height: int) -> boxes.Box:
+    """Without candidates: the box around the patches that are at least half as hot as the hottest."""
+    rows, columns = np.nonzero(heat >= heat.max() / 2)
+    corners = np.array([columns.min(), rows.min(), columns.max() + 1, rows.max() + 1]) / len(heat)
+    return boxes.from_corners(corners.tolist(), width, height)
+
+
+def comment_on(results: Mapping[str, float]) -> None:
+    """Say what the validation scores mean for the user, where that is easily missed."""
+    for name, score in results.items():
+        chance = results.get(f"{name}_chance")
+        if chance is not None and score <= 1.2 * chance:
+            say(
+                f"warning: {name} is {score:.3g}, and chance gives {chance:.3g}: the model has learnt next to nothing. "
+                "Look at samples/first_batch.png; then train longer, or start from a pre-trained X-VLM with --init"
+            )
+            return
+    if results.get("r_mean", 0) < results.get("r_mean_itc", 0):
+        say("note: re-ranking lowers the recall so far; --k_test 1 turns it off, in --mode predict too")
+
+
 def comparable_captions(
     predictions: Sequence[str], references: Sequence[Sequence[str]], vocabulary: Vocabulary, official: bool
 ) -> tuple[list[str], list[list[str]]]:
@@ -145,8 +179,8 @@ def comparable_captions(
 
 def _some_answers(splits: Mapping[str, Split], field: str) -> list[list[str]]:
     """Those of a sample of the entries that have any."""
-    answers = [as_list(entry[field]) for split in splits.values() for entry in split.entries if entry.get(field)]
-    return [answers[number] for number in subset(len(answers), 1000)]
+    some = [entry for split in splits.values() for entry in usable(split.entries, subset(len(split.entries), 1000))]
+    return [as_list(entry[field]) for entry in some if entry.get(field)]
 
 
 def warn_of_caption_lengths(cfg: AnyConfig, vocabulary: Vocabulary, splits: Mapping[str, Split]) -> None:
@@ -161,6 +195,27 @@ def warn_of_caption_lengths(cfg: AnyConfig, vocabulary: Vocabulary, splits: Mapp
     too_short = f"their captions are shorter than --min_length {cfg.min_length}"
     warn_if_out_of_reach([min(of_image) <= cfg.max_length for of_image in lengths], "held-out", too_long)
     warn_if_out_of_reach([max(of_image) >= cfg.min_length for of_image in lengths], "held-out", too_short)
+
+
+MOST_ANSWERS = 3128  # as in the original's list
+COUNTED_ENTRIES = 100_000
+
+
+def commonest_answers(entries: Sequence[Entry]) -> list[str]:
+    """For VQA to choose from."""
+    counts: Counter[str] = Counter()
+    for entry in usable(entries, sorted(subset(len(entries), COUNTED_ENTRIES))):
+        counts.update(as_list(entry["answer"]))
+    answers = [answer for answer, _ in counts.most_common(MOST_ANSWERS)]
+    say(f"the model chooses among the {len(answers):,} commonest answers of the training data; see --answer_list")
+    return answers
+
+
+def listed_answers(cfg: AnyConfig) -> list[str]:
+    if not (cfg.answer_list or cfg.answers):
+        raise UserError("--answer_list must name a JSON list of the answers to choose from")
+    with blame("answer_list"):
+        return read_answers(cfg.answer_list) if cfg.answer_list else cfg.answers
 
 
 def warn_of_unlisted_answers(listed: Sequence[str], splits: Mapping[str, Split]) -> None:
@@ -208,5 +263,6 @@ def open_reward(cached_tokens: str, training: Sequence[Entry], respell: Callable
     if cached_tokens:
         with blame("cider_cached_tokens"):
             return Reward.read(cached_tokens)
-    by_image = {entry["idx"]: entry["references"] for entry in training}
+    entries = training.by_image() if isinstance(training, Entries) else training
+    by_image = {entry["idx"]: entry["references"] for entry in entries}
     return Reward.of([[respell(clean_caption(caption)) for caption in captions] for captions in by_image.values()])

@@ -32,7 +32,6 @@ OLD_FLAGS = {
     **no_effect("region_num_workers", "the --workers read both streams"),
     **no_effect("patch_size num_dec_layers", "it follows from the towers"),
     **no_effect("vlue_test", "VLUE's entries are recognised by their fields"),
-    **no_effect("world_size", "the launcher sets it"),
 }
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -93,9 +92,13 @@ def in_file(config: type, given: Mapping[str, Any], flag: str) -> dict[str, Any]
 # The command
 
 
+PLAIN_NAMES = {"retrieval": "itr_flickr", "captioning": "coco_captioning", "grounding": "refcoco_bbox"}  # of tasks
+
+
 def listing(tasks: Iterable[str]) -> str:
     """For --help."""
-    return textwrap.fill(f"Tasks: {', '.join(tasks)}", 120)
+    plain = ", ".join(f"{name} is {task}" for name, task in PLAIN_NAMES.items())
+    return textwrap.fill(f"Tasks: {', '.join(tasks)}. Also, {plain}.", 120)
 
 
 def last_stage_in(run: str) -> str:
@@ -126,9 +129,13 @@ def task_named(given: Mapping[str, Any], from_file: Mapping[str, Any], tasks: Se
     if not name and given.get("mode", "train") != "train":
         name = flags.stored_config(given.get("init")).get("task")
     name = re.sub(r"^(coco_capt_domain).*", r"\1", name or default)  # the original lets this one have any suffix
+    name = PLAIN_NAMES.get(name, name)
     if name not in tasks:
         raise UserError(f"--task cannot be {name!r}; choose from {', '.join(tasks)}")
     return name
+
+
+REPLACING = {"train_data": "train_file", "val_data": "val_file", "region_data": "train_file_regions"}
 
 
 def translate(given: Mapping[str, Any], from_file: Mapping[str, Any]) -> dict[str, Any]:
@@ -139,6 +146,9 @@ def translate(given: Mapping[str, Any], from_file: Mapping[str, Any]) -> dict[st
         settings.setdefault("global_batch", batch)
     if "epochs" in given or ("epochs" in from_file and "steps" not in from_file):
         settings["steps"] = given.get("steps")  # epochs replace the --steps of a preset or a task
+    for new, old in REPLACING.items():
+        if settings.get(new) and settings.get(old):
+            raise UserError(f"--{new} and --{old} name the same part of the data; give one of them")
     return settings
 
 
@@ -155,8 +165,24 @@ def usable_defaults(config: type, defaults: Mapping[str, Any], settings: Mapping
     names_data = settings.get("preset") == "demo" or any(settings.get(flag) for flag in file_flags(config))
     if not names_data:
         return dict(defaults)
-    paths = [*file_flags(config), *GO_WITH_THE_FILES]
+    paths = [*file_flags(config), *GO_WITH_THE_FILES, *(["answer_list"] if settings.get("train_data") else [])]
     return {flag: value for flag, value in defaults.items() if flag not in paths}
+
+
+def replaced_files(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Empty values for the data that a preset or a checkpoint names, where the command names other data instead."""
+    empty: dict[str, Any] = {}
+    if settings.get("train_data"):
+        empty.update(train_file=[], train_file_regions=[], val_file=[], test_file=[])
+    if settings.get("train_data") and settings.get("preset") == "demo":
+        empty.update(image_root="", answer_list="")
+    if settings.get("region_data"):
+        empty.update(train_file_regions=[])
+    if settings.get("val_data") or settings.get("val_split"):
+        empty.update(val_file=[], test_file=[], val_gt_file="", test_gt_file="")
+    if settings.get("val_file") or settings.get("val_split"):
+        empty.update(val_data="")
+    return empty
 
 
 def check_config(cfg: AnyConfig) -> None:

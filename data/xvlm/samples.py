@@ -20,7 +20,7 @@ from .. import boxes
 from ..batching import crops
 from ..errors import Rejected, UserError
 from ..formats import frames, images, layouts
-from ..formats.taskfiles import Entry, as_list, label_of
+from ..formats.taskfiles import Entry, as_list, image_of, label_of
 from .retouch import retouch
 from .wordpieces import Masking, Vocabulary, clean_caption, clean_question
 
@@ -62,6 +62,8 @@ class Layout:
 
     def source(self, record: dict[str, Any]) -> str | bytes:
         """The image's URL, or its file's content."""
+        if callable(record.get("record")):  # an entry of --region_data
+            return record["record"]().encoded()
         value = record.get(self.image_key)
         if not isinstance(value, (str, bytes)):
             raise Rejected("missing_member", f'no "{self.image_key}" among {", ".join(record)}')
@@ -231,9 +233,14 @@ class Reader:
 
     def _image_and_caption(self, record: dict[str, Any], rng: RandomState) -> tuple[Image.Image, str]:
         is_entry = "urls" in record
-        image = images.read(record["urls"][0]) if is_entry else self.layout.image(record)
+        image = image_of(record) if is_entry else self.layout.image(record)
         key = "caption" if is_entry else self.layout.caption_key
         return image, _one_of(record.get(key), key, rng)
+
+    def _one_object(self, entry: Entry, rng: RandomState) -> Entry:
+        """An entry from COCO's instances has several. Outside training it stands for the first."""
+        choices = entry.get("choices") if self.training and callable(entry.get("record")) else None
+        return {**entry, **choices[rng.randint(len(choices))]} if choices else entry
 
     # The readers that streams name
 
@@ -293,7 +300,7 @@ class Reader:
         """Captioning: a caption as the target, and up to five of the image's captions for the reward."""
         is_entry = "urls" in record
         if is_entry and not record.get("caption"):  # only to be captioned
-            image = images.read(record["urls"][0])
+            image = image_of(record)
             return Example([self._standard(image, rng)], [Row([self.vocabulary.cls])])
         image, caption = self._image_and_caption(record, rng)
         row = self.row(caption, closed=True)
@@ -308,26 +315,27 @@ class Reader:
         answers = as_list(entry.get("answer"))
         total = 2 if entry.get("dataset") == "vg" else len(answers)
         row.answers = [(self.answer(answer), count / total) for answer, count in Counter(answers).items()]
-        pixels = self._standard(images.read(entry["urls"][0]), rng, [entry["question"], *answers])
+        pixels = self._standard(image_of(entry), rng, [entry["question"], *answers])
         return Example([pixels], [row])
 
     def statement(self, entry: Entry, rng: RandomState) -> Example:
         """NLVR: two images, and a statement that is true or false of them."""
         row = self.row(entry["sentence"])
         row.label = label_of(entry)
-        return Example([self._standard(images.read(url), rng) for url in entry["urls"]], [row])
+        return Example([self._standard(image_of(entry, number), rng) for number in range(len(entry["urls"]))], [row])
 
     def expression(self, entry: Entry, rng: RandomState) -> Example:
         """Weak grounding: an uncropped image, and an expression that refers to something in it."""
-        row = self.row(entry["text"])
+        row = self.row(self._one_object(entry, rng)["text"])
         row.idx = entry["idx"]
-        image = images.read(entry["urls"][0])
+        image = image_of(entry)
         return Example([self._finish(image, rng, self._mirrors(rng), may_move=True)], [row])
 
     def expression_with_box(self, entry: Entry, rng: RandomState) -> Example:
         """Grounding with boxes. An entry without one, as in --mode sample, gets the whole image."""
+        entry = self._one_object(entry, rng)
         row = self.row(entry["text"])
-        image = images.read(entry["urls"][0])
+        image = image_of(entry)
         if frames.stated_size(entry) not in (None, image.size):
             raise Rejected("bad_json", f'{entry["urls"][0]} does not have the "width" and "height" of its entry')
         whole_image = [0, 0, *image.size]

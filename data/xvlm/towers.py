@@ -193,6 +193,22 @@ def _read_specs(cfg: AnyConfig, text_name: str) -> tuple[Spec, Spec]:
         return vision, text_spec(text_name, stated, cfg.use_roberta, cfg.offline)
 
 
+def read_sizes(cfg: AnyConfig) -> tuple[Spec, Spec]:
+    """Of both towers, without a tokenizer or weights. The original's towers need no config either."""
+    name = text_encoder(cfg.text_encoder, cfg.use_roberta)
+    is_standard = name == text_encoder("", cfg.use_roberta) and not files.exists(name)
+    return _completed(cfg, *_read_specs(cfg, "" if is_standard else name))
+
+
+def _completed(cfg: AnyConfig, of_vision: Spec, of_text: Spec) -> tuple[Spec, Spec]:
+    patch = patch_of(of_vision)
+    if cfg.image_res % patch:
+        raise UserError(f"--image_res {cfg.image_res} is not a multiple of the tower's patch size, {patch}")
+    if cfg.dropout is not None:
+        of_text.update(hidden_dropout_prob=cfg.dropout, attention_probs_dropout_prob=cfg.dropout)
+    return of_vision, of_text
+
+
 PROBES = [  # texts that have nothing to do with each other
     "a brown dog runs along the beach",
     "two children play chess in a kitchen",
@@ -221,7 +237,7 @@ def _pooling(cfg: AnyConfig, meta: dict[str, Any] | None, name: str, spec: Spec,
     Many encoders park idle attention on [CLS], and fill it only in their last layers. Halfway up, where the text
     layers end, it is then the same vector for every text, and what little differs is drowned by dropout.
     """
-    chosen = getattr(cfg, "text_pooling", "cls")  # a user's copy of the script may not have the flag
+    chosen = cfg.text_pooling
     if meta and chosen == "auto":
         return meta["identity"]["text_config"].get("pooling", "cls")
     if meta or chosen == "mean" or cfg.init or not cfg.pretrained_towers:
@@ -253,8 +269,7 @@ def read_parts(cfg: AnyConfig, meta: dict[str, Any] | None) -> Parts:
         of_text = dict(meta["identity"]["text_config"])
     else:
         of_vision, of_text = _read_specs(cfg, name)
-    if cfg.dropout is not None:
-        of_text.update(hidden_dropout_prob=cfg.dropout, attention_probs_dropout_prob=cfg.dropout)
+    of_vision, of_text = _completed(cfg, of_vision, of_text)
 
     with blame("text_encoder"), weights.loading(name):
         vocabulary = Vocabulary(AutoTokenizer.from_pretrained(name, local_files_only=cfg.offline))
@@ -265,9 +280,6 @@ def read_parts(cfg: AnyConfig, meta: dict[str, Any] | None) -> Parts:
             of_text.pop("pooling", None)
     if len(vocabulary.pieces) > of_text["vocab_size"]:
         raise UserError(f"--text_encoder: {name} has more tokens than the vocab_size of {of_text['vocab_size']}")
-    patch = patch_of(of_vision)
-    if cfg.image_res % patch:
-        raise UserError(f"--image_res {cfg.image_res} is not a multiple of the tower's patch size, {patch}")
     return Parts(of_vision, of_text, vocabulary)
 
 
