@@ -151,7 +151,7 @@ def _require_records(source: Source, path: str, remarks: list[str]) -> None:
         raise UserError(f"most rows lack their image, such as {example}; {fix}")
     if not len(source):
         advice = [ADVICE[reason] for reason in ADVICE if reason in left_out and not source.columns]
-        reasons = "; ".join([*overview.left_out(source), *advice]) or "it has no images or rows that are read"
+        reasons = "; ".join([*overview.left_out(source), *advice]) or "it has no rows or images that are read"
         raise UserError("\n".join([f"nothing usable in {path}: {reasons}", *remarks[:1]]))
 
 
