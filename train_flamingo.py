@@ -1,8 +1,8 @@
 """Flamingo: teach a frozen language model to read images, through a perceiver and gated cross-attention.
 
     python train_flamingo.py                                         # the demo: no network, no files
-    torchrun --nproc_per_node 8 train_flamingo.py --preset 4b --laion_shards 'laion/{000..999}.tar' --mmc4_shards mmc4/
-    python train_flamingo.py --mode sample --out_dir runs/mine --images cat.jpg --prompt '<image>A photo of'
+    python train_flamingo.py --preset small --train_data captions.csv --val_fraction 0.1 --out_dir runs/mine
+    python train_flamingo.py --mode predict --init runs/mine --inputs photos/ --output captions.jsonl
 
 A frozen vision tower turns an image into patches, and a perceiver condenses those into a few latents. New blocks
 between the language model's layers let each token attend to the latents of the image before it. This is Alayrac et al.
@@ -14,7 +14,7 @@ Map of this file (data/flamingo/ and data/grounded/ handle the files; docs/devel
     Config       every flag, and the table of data streams
     Model        Perceiver, GatedBlock, Bridge (the two towers), Flamingo with its loss terms
     Optimizer, train
-    Decoding, evaluation, sampling and export
+    Decoding, evaluation, answers, sampling and export
     Details      the towers, packed attention, the chunked loss, Plan, building the model
     Presets
     Part two     the grounded model: its detector, losses, decoding, benchmarks and presets
@@ -60,6 +60,8 @@ if TYPE_CHECKING or not __package__:  # a plain file in a clone
         made_up,
         mpt,
         original,
+        own,
+        prompts as prompting,
         samples,
         streams as data_streams,
     )
@@ -68,10 +70,16 @@ if TYPE_CHECKING or not __package__:  # a plain file in a clone
     from data.flamingo.streams import BatchBuilder, ModelInput, Stream, StreamKind
     from data.flamingo.watch import Watch
     from data.formats import files, images, text, weights
-    from data.grounded import demo as grounded_demo, evals as grounded_evals, made_up as made_up_rows, original as covlm
+    from data.grounded import (
+        demo as grounded_demo,
+        evals as grounded_evals,
+        made_up as made_up_rows,
+        original as covlm,
+        own as grounded_own,
+    )
     from data.grounded.batches import Regions, RowBuilder, Rows, row_builder, squash
-    from data.grounded.samples import MAX_BOXES, MAX_OVERLAP, Marks, Style
-    from data.run import checkpoints, costs, fields, flags
+    from data.grounded.samples import MAX_BOXES, MAX_OVERLAP, SPEAKERS, Marks, Style
+    from data.run import answers, checkpoints, costs, exports, fields, flags, predictor
     from data.run.fields import fixed, inherited, option, per_start, pretrained, shape, source
     from data.run.kinds import Amount, BatchSize, Count, CountOrZero, Length, Share
 else:  # installed as nanorecipes
@@ -89,6 +97,8 @@ else:  # installed as nanorecipes
         made_up,
         mpt,
         original,
+        own,
+        prompts as prompting,
         samples,
         streams as data_streams,
     )
@@ -102,10 +112,11 @@ else:  # installed as nanorecipes
         evals as grounded_evals,
         made_up as made_up_rows,
         original as covlm,
+        own as grounded_own,
     )
     from .data.grounded.batches import Regions, RowBuilder, Rows, row_builder, squash
-    from .data.grounded.samples import MAX_BOXES, MAX_OVERLAP, Marks, Style
-    from .data.run import checkpoints, costs, fields, flags
+    from .data.grounded.samples import MAX_BOXES, MAX_OVERLAP, SPEAKERS, Marks, Style
+    from .data.run import answers, checkpoints, costs, exports, fields, flags, predictor
     from .data.run.fields import fixed, inherited, option, per_start, pretrained, shape, source
     from .data.run.kinds import Amount, BatchSize, Count, CountOrZero, Length, Share
 
@@ -126,10 +137,10 @@ class Config:
     # The run. per_start: never taken over from a checkpoint
     preset: str = ""  # * named settings; --config and flags win over them
     config: str = per_start("")  # * a YAML file of flags
-    mode: Literal["train", "eval", "sample", "export"] = per_start("train")  # * what to do
+    mode: Literal["train", "eval", "sample", "predict", "export"] = per_start("train")  # * what to do
     out_dir: str = per_start("")  # * folder or URL, resumed if it has a checkpoint; default: --run_name, or in runs/
     run_name: str = ""  # the run's name in wandb
-    init: str = per_start("")  # * starting weights: a run or checkpoint of ours, or the original project's file
+    init: str = per_start("")  # * starting weights: our run, checkpoint or export, or the original's file
     init_partial: bool = per_start(False)  # let --init leave out, and list, the tensors that do not fit
     resume_from_checkpoint: str = per_start("")  # a checkpoint to go on from, with its optimizer and its step
     restart: bool = per_start(False)  # take only the weights from --resume_from_checkpoint
@@ -137,7 +148,8 @@ class Config:
     offline: bool = per_start(False)  # use local model files only, and keep wandb offline
     dry_run: bool = per_start(False)  # * say what training would cost, and stop; needs no weights, data or GPU
     world_size: CountOrZero = per_start(0)  # for --dry_run: the number of devices; default: the launcher's
-    output: str = per_start("")  # for --dry_run: a JSON file for its figures
+    inputs: str = per_start("")  # * for --mode predict: images, or a table of them with a `question` or `prompt`
+    output: str = per_start("")  # * for --mode predict: a .jsonl, .csv or .parquet file; for --dry_run: a .json
 
     # Model. pretrained, shape, inherited: --init brings it along, and a run cannot change it
     arch: Literal["openflamingo", "grounded"] = shape("openflamingo")  # * grounded is CoVLM, with defaults of its own
@@ -155,7 +167,19 @@ class Config:
     freeze_lm_embeddings: bool = fixed(False, only="openflamingo")  # do not train the rows of the two added tokens
     train_head_rows: bool | None = inherited(None, only="openflamingo")  # train the added tokens' rows in the head too
 
-    # Data. source: names data. fixed: a run cannot change it. Each stream is optional
+    # Your own files. source: names data. fixed: a run cannot change it. They take the place of --laion_shards
+    train_data: str = source("")  # * images with captions, questions or boxes: a folder, a table or COCO's JSON
+    val_data: str = source("")  # * held-out files; default: the validation split of --train_data, if it has one
+    val_split: str = ""  # the split to hold out, such as test; default: val, valid, validation or dev
+    val_fraction: Amount = fixed(0.0, below=1)  # * the share of --train_data to hold out, if it has no validation split
+    image_root: str = ""  # * the folder where a table's image paths start; default: the table's own
+    image_column: str = ""  # a table's column of images; default: file_name, image, image_path, path and the like
+    text_column: str = ""  # a table's column of captions; default: caption, text or captions
+    question_column: str = ""  # a table's column of questions; default: question
+    answer_column: str = ""  # a table's column of answers; default: answer or answers
+    qa_max_tokens: Length = fixed(256, least=2, only="openflamingo")  # longer questions and conversations are cut
+
+    # Shards. Each stream is optional
     laion_shards: str = source("")  # * images with captions: brace pattern, glob, folder or URL
     mmc4_shards: str = source("", only="openflamingo")  # * interleaved documents and ChatGPT sequences
     pile_shards: str = source("")  # * plain text
@@ -587,9 +611,7 @@ def make_optimizer(model: Flamingo | Grounded, cfg: Config, leave_out: Iterable[
 
 
 def train(cfg: Config, device: torch.device, stop: common.StopRequest) -> None:
-    streams = data_streams.open_training(cfg, DATA_STREAMS)
-    held_out = data_streams.open_held_out(cfg, DATA_STREAMS)
-    tasks = open_evaluations(cfg)
+    streams, held_out, tasks = open_data(cfg, training=True)
     plan = Plan(cfg, [stream.name for stream in streams])  # which samples each update takes: a function of the step
     start = find_start(cfg)  # a checkpoint to resume, --init, or nothing
     model, identity = build_model(cfg, start)
@@ -608,7 +630,7 @@ def train(cfg: Config, device: torch.device, stop: common.StopRequest) -> None:
     say(plan.summary())
 
     validation: dict[str, float] = {}
-    watch = Watch(cfg, model.vocabulary, progress.step)  # for data from which nothing could be learnt
+    watch = Watch(cfg, model.vocabulary, progress.step, training)  # shows the first batch; stops on useless data
     requests = plan.requests(progress.step, progress.positions, model.one_pass)
     loading = loader.updates(training, requests, plan.passes(model.one_pass), cfg.workers, device)
     with common.Log(cfg, progress, plan.old_names) as log, loading as updates:
@@ -965,6 +987,33 @@ def few_shot_scores(model: Flamingo, tasks: list[evals.Task], cfg: Config, devic
     return scores
 
 
+def exam_scores(model: Flamingo | Grounded, exam: own.Exam, cfg: Config, device: torch.device) -> dict[str, float]:
+    """Scores the answers that --mode predict would give to held-out records, and leaves them in samples/."""
+    answerer = answerer_for(model, cfg, device)
+
+    def work(built: tuple[dict[int, str], Any]) -> list[Any]:
+        """For each entry its row, or what is wrong with it."""
+        problems, batch = built
+        rows = iter(answerer.answer(batch) if batch else [])
+        return [problem or next(rows) for problem in problems.values()]
+
+    requests = loader.chunks(range(len(exam.entries)), answerer.batch_size)
+    build = functools.partial(exam.batch, answerer.read, answerer.collate)
+    with common.evaluating(model, cfg, device):
+        found = [one for some in common.measure(work, requests, exam.name, device, build, cfg.workers) for one in some]
+    entries = [entry for entry, one in zip(exam.entries, found) if isinstance(one, dict)]
+    rows = [one for one in found if isinstance(one, dict)]
+    problems = [one for one in found if isinstance(one, str)]
+    if not rows:
+        raise UserError(f"none of the held-out records can be answered; the first is {problems[0]}")
+    scores = exam.score(entries, rows)
+    if problems:
+        say(f"warning: left out {len(problems)} held-out {exam.name} entries, such as {problems[0]}")
+        scores[f"{exam.name}_skipped_images"] = len(problems)
+    common.on_rank_0(lambda: exam.save(entries, rows, files.join(cfg.out_dir, "samples")))
+    return scores
+
+
 def open_evaluations(cfg: Config) -> list[Any]:
     """The benchmarks that the flags name, for `evaluation_scores`."""
     return grounded_evals.open_benchmarks(cfg) if cfg.arch == "grounded" else evals.open_tasks(cfg)
@@ -973,14 +1022,19 @@ def open_evaluations(cfg: Config) -> list[Any]:
 def evaluation_scores(
     model: Flamingo | Grounded, tasks: list[Any], cfg: Config, device: torch.device
 ) -> dict[str, float]:
-    if isinstance(model, Grounded):
-        return benchmark_scores(model, tasks, cfg, device)
-    return few_shot_scores(model, tasks, cfg, device)
+    scores: dict[str, float] = {}
+    for task in tasks:
+        if isinstance(task, own.Exam):
+            scores.update(exam_scores(model, task, cfg, device))
+        elif isinstance(model, Grounded):
+            scores.update(benchmark_scores(model, [task], cfg, device))
+        else:
+            scores.update(few_shot_scores(model, [task], cfg, device))
+    return scores
 
 
 def evaluate(cfg: Config, device: torch.device) -> dict[str, float]:
-    streams = data_streams.open_held_out(cfg, DATA_STREAMS)
-    tasks = open_evaluations(cfg)
+    _, streams, tasks = open_data(cfg, training=False)
     if not streams and not tasks:
         streams = data_streams.open_held_out(cfg, DATA_STREAMS, prefix="")
         if not streams:
@@ -1016,7 +1070,48 @@ def conclude(
 
 
 # ---------------------------------------------------------------------------------------------------------------------
-# Sampling and export
+# Answers, sampling and export
+
+
+def answer_prompts(
+    model: Flamingo, prompter: prompting.Prompter, cfg: Config, groups: list[prompting.Group]
+) -> list[dict[str, Any]]:
+    rows = {}
+    for group in groups:
+        task = prompter.tasks[group.task]
+        generated = generate(model, group.prompts, cfg.num_beams, task.max_new_tokens, cfg.length_penalty)
+        for number, ids in zip(group.numbers, generated):
+            rows[number] = {"prediction": task.before_next_prompt(model.vocabulary.decode(ids))}
+    return [rows[number] for number in sorted(rows)]
+
+
+def answerer_for(model: Flamingo | Grounded, cfg: Config, device: torch.device) -> answers.Answerer:
+    """How an input is read and answered, for --mode predict, for Python, and for the held-out part of own files."""
+    if isinstance(model, Grounded):
+        return grounded_answerer(model, cfg, device)
+    prompter = prompting.Prompter.of(cfg, model_input(model))
+
+    def answer(groups: list[prompting.Group]) -> list[dict[str, Any]]:
+        with common.autocast(cfg.precision, device):
+            return answer_prompts(model, prompter, cfg, groups)
+
+    return answers.Answerer(prompter.read, answer, cfg.eval_batch_size, model, prompting.WANTED, prompter.collate)
+
+
+def predict(cfg: Config, device: torch.device) -> None:
+    """Write a row for each of --inputs: its caption or answer and, from the grounded model, its boxes."""
+    wanted = grounded_own.INPUTS if cfg.arch == "grounded" else prompting.WANTED
+    inputs = answers.open_inputs(cfg, wanted, common.on_rank_0)
+    model = load_model(cfg, find_start(cfg), device).eval()
+    answers.predict(cfg, inputs, answerer_for(model, cfg, device), device, common.gather, common.on_rank_0)
+
+
+def from_pretrained(path: str | os.PathLike[str], device: str = "auto", **settings: Any) -> predictor.Predictor:
+    """A run, a checkpoint, an export or what else --init takes, with the method `predict`. `settings` are flags."""
+    with predictor.loading(path, device, settings, parse_config) as (cfg, place):
+        cfg.precision = common.pick_precision(cfg.precision, place)
+        model = load_model(cfg, find_start(cfg), place)
+        return predictor.Predictor(cfg, place, answerer_for(model, cfg, place))
 
 
 def sample_prompt(cfg: Config) -> tuple[str, list[str]]:
@@ -1061,7 +1156,7 @@ def sample(cfg: Config, device: torch.device) -> str:
 
 
 def export(cfg: Config) -> None:
-    """Write export/checkpoint.pt in the original project's layout, and beside it what its model is built with."""
+    """Write export/, which stands alone. Its checkpoint.pt has the original project's layout."""
     start = find_start(cfg)
     model, _ = build_model(cfg, start)
     if isinstance(model, Grounded):
@@ -1071,7 +1166,29 @@ def export(cfg: Config) -> None:
     folder = files.join(cfg.out_dir, "export")
     common.on_rank_0(lambda: weights.write(files.join(folder, "checkpoint.pt"), content))
     common.on_rank_0(lambda: text.write_json(files.join(folder, "config.json"), about))
+    step = start.step_score().get("step")
+    common.on_rank_0(lambda: exports.write(folder, cfg, "checkpoint.pt", step=step, **model_card(model, cfg)))
     say(f"wrote {folder}/checkpoint.pt")
+
+
+def model_card(model: Flamingo | Grounded, cfg: Config) -> dict[str, Any]:
+    """What an export says of itself."""
+    vision = model.vision
+    mean, std = ([round(value / 255, 6) for value in part.flatten().tolist()] for part in (vision.mean, vision.std))
+    is_grounded = isinstance(model, Grounded)
+    fitting = "the whole image, squashed" if is_grounded else "the short side, and then a centre crop"
+    if is_grounded:
+        summary = "A language model that describes images and points at what it names."
+        prompt_format = TURN if cfg.instruct else cfg.vqa_prompt
+    else:
+        summary = "A Flamingo that captions images and answers questions about them."
+        prompt_format = f"{IMAGE}{cfg.caption_prompt} or {IMAGE}{cfg.vqa_prompt}"
+    return {
+        "summary": summary,
+        "preprocessing": {"size": vision.size, "resize": fitting, "mean": mean, "std": std},
+        "prompt_format": prompt_format,
+        "usage": covlm.USAGE if is_grounded else original.USAGE,
+    }
 
 
 def export_flamingo(model: Flamingo, cfg: Config, _: common.Start) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -1602,9 +1719,17 @@ def keep_running_totals(row: dict[str, float], progress: common.Progress) -> Non
             progress.counts[key] = progress.counts.get(key, 0) + round(row.pop(key))
 
 
+def open_data(cfg: Config, training: bool) -> tuple[list[Stream], list[Stream], list[Any]]:
+    """(the streams to train on, the held-out ones, the tasks to score), from own files and from shards."""
+    mine = (grounded_own if cfg.arch == "grounded" else own).open_files(cfg, common.on_rank_0, training)
+    streams = mine.streams + (data_streams.open_training(cfg, DATA_STREAMS) if training else [])
+    held_out = mine.held_out + data_streams.open_held_out(cfg, DATA_STREAMS)
+    return streams, held_out, [*mine.exams, *open_evaluations(cfg)]
+
+
 def find_start(cfg: Config) -> common.Start:
     def open_theirs(path: str) -> tuple[str, original.Checkpoint]:
-        file = original.file_at(path)
+        file = original.file_at(exports.weights_in(path))
         return file, covlm.read(file) if cfg.arch == "grounded" else original.read(file)
 
     places = [
@@ -2452,29 +2577,36 @@ def converse(model: Grounded, image: Image.Image | None, prompt: list[int], max_
 
 
 # ---------------------------------------------------------------------------------------------------------------------
-# Part two: benchmarks, sampling and presets
+# Part two: benchmarks, answers, sampling and presets
 
 TURN = "### Human: {question}\n### Assistant:"  # the prompt of a model that was trained with --instruct
 LONGEST_ANSWER = 10  # tokens in VQA, unless --max_new_tokens is given
+LONGEST_SPEECH = 40  # tokens in any other text
+AROUND_TEXT = 16  # positions that are left for a prompt's own words and marks
+DESCRIBE = "Describe the image."  # what a model that was trained with --instruct is asked for a caption
 RANKS_TOLD_APART = 10  # in ARO; any worse rank counts as this one
 
 
-def answer_refcoco(model: Grounded, item: grounded_evals.Item) -> dict[str, Any]:
+def locate_expression(model: Grounded, image: Image.Image, expression: str) -> Found:
     """Of the expression's boxes, the one that makes "There is <expression>" likeliest."""
-    (image,) = item.open()
     style = model.style
-    opening, following = grounded_evals.expression_forms(item.texts[0])
+    opening, following = grounded_evals.expression_forms(expression)
     reading = Reading(model, image)
     if style.has_queries and style.no_visual:  # this model can only propose boxes before it has read the words
-        candidates = reading.open_phrase("There is").boxes[:MAX_BOXES]
+        candidates = reading.open_phrase("There is").only(slice(MAX_BOXES))
     else:
-        candidates = reading.fork().locate(opening).boxes
-        can_choose = len(candidates) > 1 and style.add_box and style.use_format_v2
+        candidates = reading.fork().locate(opening)
+        can_choose = len(candidates.boxes) > 1 and style.add_box and style.use_format_v2
         if not can_choose:
-            return {"corners": candidates[0].tolist(), "size": image.size}
+            return candidates.only([0])
         reading.open_phrase("There is")
-    ranking = reading.show_next(candidates).surprise(following).argsort(stable=True)
-    return {"corners": candidates[int(ranking[0])].tolist(), "size": image.size}
+    ranking = reading.show_next(candidates.boxes).surprise(following).argsort(stable=True)
+    return candidates.only([int(ranking[0])])
+
+
+def answer_refcoco(model: Grounded, item: grounded_evals.Item) -> dict[str, Any]:
+    (image,) = item.open()
+    return {"corners": locate_expression(model, image, item.texts[0]).boxes[0].tolist(), "size": image.size}
 
 
 def relate(
@@ -2548,13 +2680,12 @@ def answer_cola(model: Grounded, item: grounded_evals.Item) -> dict[str, Any]:
     return {"fit": fits}
 
 
-def answer_vqa(model: Grounded, item: grounded_evals.Item) -> dict[str, Any]:
+def short_answer(model: Grounded, image: Image.Image, question: str) -> str:
     cfg = model.cfg
     marks = model.vocabulary
-    (image,) = item.open()
     template = TURN if cfg.instruct else cfg.vqa_prompt
     reading = Reading(model, image)
-    reading.read(marks.plain(template.replace("{question}", item.texts[0])))
+    reading.read(marks.plain(template.replace("{question}", question)))
     (ids,) = beam_search(
         reading,
         count=1,
@@ -2566,7 +2697,12 @@ def answer_vqa(model: Grounded, item: grounded_evals.Item) -> dict[str, Any]:
         length_penalty=cfg.length_penalty,
         min_new=1,
     )
-    answer = marks.decode(ids).strip().split("\n")[0].lower().strip()
+    return marks.decode(ids).strip().split("\n")[0].lower().strip()
+
+
+def answer_vqa(model: Grounded, item: grounded_evals.Item) -> dict[str, Any]:
+    (image,) = item.open()
+    answer = short_answer(model, image, item.texts[0])
     if answer != evals.agreed_answer(item.truth or []):  # "$5" and "50%" need their marks
         answer = answer.strip(string.punctuation + " ")
     return {"question_id": item.id, "answer": answer}
@@ -2607,6 +2743,43 @@ def benchmark_scores(
     return scores
 
 
+def answer_request(model: Grounded, request: grounded_own.Request) -> dict[str, Any]:
+    """An input's row. A phrase is located as in RefCOCO, and all else is continued as by --mode sample."""
+    cfg = model.cfg
+    marks = model.vocabulary
+    if request.phrase:
+        found = locate_expression(model, request.image, request.phrase)
+        found = found.only(found.scores > 0)
+        phrase = {"span": [0, len(request.phrase)], "boxes": found.boxes.tolist(), "scores": found.scores.tolist()}
+        return request.answer(request.phrase, [phrase])
+    if request.asked and not cfg.instruct:
+        answer = short_answer(model, request.image, request.asked[-1]["value"])
+        return request.answer(answer.strip(string.punctuation + " "))
+
+    if request.asked:
+        *earlier, question = request.asked
+        history = "".join(f"### {SPEAKERS[turn['from']]}: {turn['value']}\n" for turn in earlier)
+        ids = marks.plain(history + TURN.replace("{question}", question["value"]))
+    elif cfg.instruct:
+        ids = marks.parse_phrases(TURN.replace("{question}", request.prompt or DESCRIBE), has_image=True)
+    else:
+        ids = marks.parse_phrases(request.prompt, has_image=True)
+    said = converse(model, request.image, ids, cfg.max_new_tokens or LONGEST_SPEECH)
+    return request.answer(said["text"], said["phrases"], start=len(marks.decode(ids)) if cfg.instruct else 0)
+
+
+def grounded_answerer(model: Grounded, cfg: Config, device: torch.device) -> answers.Answerer:
+    """Inputs are answered one at a time, since the detector steps in at other tokens for each."""
+
+    def answer(requests: list[grounded_own.Request]) -> list[dict[str, Any]]:
+        with common.autocast(cfg.precision, device):
+            return [answer_request(model, request) for request in requests]
+
+    room = model.context - model.grid**2 - (cfg.max_new_tokens or LONGEST_SPEECH) - AROUND_TEXT
+    read = grounded_own.Requests(model.vocabulary, model.vision.size, max(room, 1))
+    return answers.Answerer(read, answer, cfg.eval_batch_size, model, grounded_own.INPUTS)
+
+
 def sample_grounded(cfg: Config, device: torch.device) -> str:
     """Continue --prompt about one image, by default a held-out one. Prints each phrase's boxes, and draws them."""
     with blame("images"):
@@ -2623,7 +2796,7 @@ def sample_grounded(cfg: Config, device: torch.device) -> str:
     prompt = TURN.replace("{question}", cfg.prompt) if cfg.instruct else cfg.prompt
     ids = model.vocabulary.parse_phrases(prompt, has_image=image is not None)
     with common.evaluating(model, cfg, device):
-        said = converse(model, image, ids, cfg.max_new_tokens or 40)
+        said = converse(model, image, ids, cfg.max_new_tokens or LONGEST_SPEECH)
     say(said["text"])
     for phrase in said["phrases"]:
         width, height = shown[0].size
@@ -2731,7 +2904,7 @@ def parse_config(argv: Sequence[str] | None = None) -> Config:
     arch = flamingo_flags.chosen_arch(given, default=Config.arch)
     presets = GROUNDED_PRESETS if arch == "grounded" else PRESETS
     defaults = GROUNDED_DEFAULTS if arch == "grounded" else {}
-    given = flamingo_flags.for_arch(Config, given, arch, presets)
+    given = flamingo_flags.for_own_files(Config, flamingo_flags.for_arch(Config, given, arch, presets))
     name = f"{flags.recipe_name(__file__)}-{arch}"
     cfg = flags.resolve_config(Config, presets, given, name, beneath=lambda _: defaults)
     if cfg.freeze_lm_embeddings:  # it covers the head's rows too
@@ -2754,6 +2927,8 @@ def main(argv: Sequence[str] | None = None) -> None:
                 train(cfg, device, stop)
             elif cfg.mode == "eval":
                 evaluate(cfg, device)
+            elif cfg.mode == "predict":
+                predict(cfg, device)
             elif cfg.mode == "export":
                 export(cfg)
             elif cfg.arch == "grounded":

@@ -37,31 +37,18 @@ from .formats import conversations, files, frames, images, layouts, pickles, tex
 from .formats.annotations import as_text, name_unused
 from .formats.captions import Embedded, Spool
 from .formats.shards import Members, Shards
-from .grounded import evals
+from .grounded.phrases import (
+    OTHER_NAMES as OTHER_NAMES,
+    Phrase as Phrase,
+    corners_by_category,
+    expression_texts,
+    named_objects,
+)
 
 Samples = Iterator[Members]
-Phrase = dict[str, Any]  # "span" of characters, "boxes" as corners, and perhaps "scores" and a "long_span"
 
 BOX_THRESHOLD = 0.35  # a detected box is kept if one word piece scores above this
 PIECE_THRESHOLD = 0.25  # its phrase is made of the word pieces that score above this
-
-OTHER_NAMES = {  # what captions call COCO's categories, besides their names
-    "person": "man men woman women people boy girl child children kid guy lady player skier surfer skateboarder",
-    "airplane": "plane jet",
-    "bicycle": "bike",
-    "cat": "kitten",
-    "cell phone": "phone cellphone",
-    "couch": "sofa",
-    "cow": "cattle",
-    "dining table": "table",
-    "dog": "puppy",
-    "donut": "doughnut",
-    "fire hydrant": "hydrant",
-    "refrigerator": "fridge",
-    "sports ball": "ball",
-    "tennis racket": "racket racquet",
-    "tv": "television",
-}
 
 # ---------------------------------------------------------------------------------------------------------------------
 # Samples
@@ -109,40 +96,7 @@ def _read_shards(pattern: str, skipped: Counter[str]) -> Iterator[tuple[str, byt
 
 
 def expression_samples(url: str, expression: str, corners: list[Box]) -> list[_Draft]:
-    """An expression in the two forms in which RefCOCO's evaluation asks for it: "Red cup" and "There is a red cup"."""
-    opening, following = evals.expression_forms(expression)
-    if not opening:
-        return []
-
-    def draft(caption: str, start: int) -> _Draft:
-        phrase = {"span": [start, len(caption)], "boxes": corners}
-        return _Draft(url, caption, {"phrases": [phrase]})
-
-    return [draft(opening, 0), draft(f"There is{following}", len("There is "))]
-
-
-def named_objects(caption: str, objects: dict[str, list[Box]]) -> list[Phrase]:
-    """Where a caption first names each category, as a whole word. The long span takes in an article before it."""
-    any_article = "|".join(evals.ARTICLES)
-    lead_in = rf"(?:{any_article}) (?:\w+ )?"  # as in "a " or "two brown "
-    phrases = []
-    for category, corners in objects.items():
-        names = [category, *OTHER_NAMES.get(category, "").split()]
-        any_name = "|".join(re.escape(name) for name in names)
-        noun = rf"(?:{any_name})(?:e?s)?"  # or its plural
-        match = re.search(rf"\b(?:{lead_in})?\b(?P<noun>{noun})\b", caption, re.IGNORECASE)
-        if match:
-            phrases.append({"span": match.span("noun"), "long_span": match.span(), "boxes": corners})
-    return phrases
-
-
-def _corners_by_category(in_image: Sequence[layouts.CocoObject]) -> dict[str, list[Box]]:
-    """Largest first."""
-    corners: dict[str, list[Box]] = {}
-    by_size = sorted(in_image, key=lambda thing: boxes.area(thing.box), reverse=True)
-    for category, box, (width, height) in by_size:
-        corners.setdefault(category, []).append(boxes.to_corners(box, width, height))
-    return corners
+    return [_Draft(url, caption, {"phrases": [phrase]}) for caption, phrase in expression_texts(expression, corners)]
 
 
 def coco(args: argparse.Namespace, skipped: Counter[str]) -> Samples:
@@ -158,7 +112,7 @@ def coco(args: argparse.Namespace, skipped: Counter[str]) -> Samples:
     for item in items:
         if objects_in.get(item.image) == []:  # it was skipped
             continue
-        objects = _corners_by_category(objects_in.get(item.image, []))
+        objects = corners_by_category(objects_in.get(item.image, []))
         for caption in item.answers:
             drafts.append(_Draft(item.image, caption, {"phrases": named_objects(caption, objects)}))
         if args.objects:

@@ -400,17 +400,18 @@ def _clipped_cosine(guess: Mapping[Gram, float], truth: Mapping[Gram, float]) ->
     return sum(products) / norm
 
 
-def coco_scores(hypotheses: Sequence[str], references: Sequence[Sequence[str]]) -> dict[str, float]:
-    """The caption scores of pycocoevalcap under its names, except METEOR and SPICE, which need Java."""
+def coco_bleu(hypotheses: Sequence[str], references: Sequence[Sequence[str]], order: int = 4) -> float:
+    """BLEU as pycocoevalcap has it, in lower case and without punctuation."""
 
     def plain(sentence: str) -> str:
         return " ".join(ptb_tokens(sentence))
 
-    plain_hypotheses = [plain(hypothesis) for hypothesis in hypotheses]
-    plain_references = [list(map(plain, group)) for group in references]
-    scores = {}
-    for order in range(1, 5):
-        scores[f"Bleu_{order}"] = bleu(plain_hypotheses, plain_references, "moses", order)
+    return bleu(list(map(plain, hypotheses)), [list(map(plain, group)) for group in references], "moses", order)
+
+
+def coco_scores(hypotheses: Sequence[str], references: Sequence[Sequence[str]]) -> dict[str, float]:
+    """The caption scores of pycocoevalcap under its names, except METEOR and SPICE, which need Java."""
+    scores = {f"Bleu_{order}": coco_bleu(hypotheses, references, order) for order in range(1, 5)}
     scores["ROUGE_L"] = rouge_l(hypotheses, references)
     scores["CIDEr"] = fmean(cider(hypotheses, references))
     return scores

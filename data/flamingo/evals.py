@@ -24,6 +24,7 @@ from .samples import Vocabulary
 
 POOL = 2048  # training items from which demonstrations are taken
 MAX_PROMPT = 2000  # tokens
+MAX_NEW_TOKENS = {"caption": 20, "vqa": 5, "class": 20}  # by task, without --max_new_tokens
 PICTURED = 12  # answers that are shown with their images
 RESULT_KEYS = {  # of an item's id and of its answer, in the files that the official scorers read
     "caption": ("image_id", "caption"),
@@ -64,7 +65,7 @@ class Task:
         training = training or items
         pool = [training[number] for number in subset(len(training), POOL, seed + 1)]
         chosen = [items[number] for number in subset(len(items), limit)]
-        return cls(name, template, chosen, pool, classes, max_new_tokens=5 if name == "vqa" else 20)
+        return cls(name, template, chosen, pool, classes, MAX_NEW_TOKENS[name])
 
     def unreadable(self, with_pool: bool, part: int, parts: int) -> list[tuple[str, str]]:
         """(file, what is wrong with it) for the corrupt images in one share of those that will be shown."""
@@ -140,6 +141,10 @@ class Task:
                 answer = re.split(end, answer, flags=re.DOTALL)[0].strip()
         return answer if self.name == "vqa" else answer.replace('"', "").strip()
 
+    def before_next_prompt(self, generated: str) -> str:
+        """`clean` for an answer that had no demonstrations to imitate: its commas and quotation marks stay."""
+        return re.split(self._next_prompt, generated.strip(), flags=re.DOTALL)[0].strip()
+
     def _wording(self, text: str) -> str:
         """What must be equal in an exact answer. A caption's case and punctuation do not count."""
         return text if self.name == "class" else " ".join(scores.ptb_tokens(text))
@@ -159,6 +164,7 @@ class Task:
             return {"class_top1": exact, "class_top1_blind": blind}
         next_answers = [*answers[1:], answers[0]]
         return {
+            "caption_bleu": 100 * scores.coco_bleu(answers, truths),
             "caption_cider": 100 * fmean(scores.cider(answers, truths)),
             "caption_cider_shuffled_images": 100 * fmean(scores.cider(next_answers, truths)),
             "caption_exact": exact,

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from ..batching.sources import is_shards
 from ..console import say, world_size
-from ..errors import UserError
+from ..errors import UserError, blame
 from ..run import effects, fields
 from ..run.fields import AnyConfig
 from ..run.flags import SWITCH_OR_TEXT, OldFlag, stored_config
@@ -35,6 +36,7 @@ OLD_FLAGS = {
     "local_rank": OldFlag(kind="int", notice="the local rank is read from the launcher's variables"),
     "horovod": OldFlag(refusal="start the script with torchrun, srun or mpirun instead"),
 }
+OWN_FLAGS = {"train_data": "laion_shards", "val_data": "val_laion_shards"}  # and what each is if it names shards
 COVLM_RELEASE = {  # the names that only CoVLM's released script has, and ours for them
     "caption_shards": "laion_shards",
     "batch_size_caption": "batch_size_laion",
@@ -96,6 +98,30 @@ def for_arch(config: type, given: Mapping[str, Any], arch: str, presets: Iterabl
     return kept
 
 
+def for_own_files(config: type, given: Mapping[str, Any]) -> dict[str, Any]:
+    """--train_data and --val_data take the place of the data that a preset or a stored run names, and the reverse."""
+    given = dict(given)
+    named = [flag for flag in fields.named(config, "source") if flag not in OWN_FLAGS]
+    for flag, shards_flag in OWN_FLAGS.items():
+        if given.get(flag) and given.get(shards_flag):
+            raise UserError(f"--{flag} and --{shards_flag} both name the images with captions; give one of them")
+        if given.get(shards_flag):
+            given.setdefault(flag, "")
+        if not given.get(flag):
+            continue
+        replaced = named if flag == "train_data" else [name for name in named if name.startswith(("val_", "eval_"))]
+        given = {**{name: getattr(config(), name) for name in replaced}, **given}
+        with blame(flag):
+            if is_shards(given[flag]):
+                given.update({shards_flag: given[flag], flag: ""})
+        if flag == "train_data" and given.get("mode", "train") == "train":
+            given = {"caption_prompt": "", "text_shots": 0, **given}  # it is to be asked as it was taught
+    asks_for_split = (given.get("val_fraction") or given.get("val_split")) and not given.get("val_data")
+    if given.get("laion_shards") and asks_for_split:
+        raise UserError("shards have no splits, and none of them can be held out; give other shards as --val_data")
+    return given
+
+
 def _lines_for_stream(name: str) -> dict[str, str]:
     """The flags that every stream needs, each with the rest of its line in Config."""
     return {
@@ -145,7 +171,9 @@ def check_config(cfg: AnyConfig, streams: Iterable[str]) -> None:
 
 def _require_data(cfg: AnyConfig, streams: Iterable[str]) -> None:
     """Some stream must join every update."""
-    choices = []
+    if cfg.train_data:
+        return
+    choices = ["--train_data"]
     for name in streams:
         if getattr(cfg, f"{name}_shards") and frequency(cfg, name) == 1:
             return
@@ -156,7 +184,7 @@ def _require_data(cfg: AnyConfig, streams: Iterable[str]) -> None:
 
 def held_out_flags(config: type, streams: Iterable[str]) -> list[str]:
     """The flags that name something to evaluate."""
-    training = [f"{name}_shards" for name in streams]
+    training = ["train_data", *(f"{name}_shards" for name in streams)]
     return [flag for flag in fields.named(config, "source") if flag not in training]
 
 

@@ -48,8 +48,8 @@ def tokenizer(size: int) -> Any:
 def stream_names(cfg: AnyConfig, table: Mapping[str, StreamKind]) -> list[str]:
     """The streams that the flags name or, if they name none, those of the architecture's published runs."""
     named = [name for name in table if getattr(cfg, f"{name}_shards") and frequency(cfg, name)]
-    if named:
-        return named
+    if cfg.train_data or named:
+        return ["laion", *named] if cfg.train_data else named
     usual = ["laion", "pile" if cfg.arch == "grounded" else "mmc4"]
     say(f"no data is named: counting --{usual[0]}_shards and --{usual[1]}_shards")
     return usual

@@ -109,6 +109,12 @@ def has_place(name: str) -> bool:
     return name in ADDED_ROWS or any(re.fullmatch(pattern, name) for pattern in CONNECTOR)
 
 
+USAGE = """## In OpenFlamingo
+
+`checkpoint.pt` is a state dict for the model that `open_flamingo.create_model_and_transforms` builds from the arguments
+in `config.json`. Give a tower that has a copy under `pretrained/` by that path. Load it with `strict=False`."""
+
+
 def _renamed(name: str, rules: list[tuple[str, str]]) -> str:
     """By the first (pattern, replacement) that fits."""
     for pattern, replacement in rules:

@@ -20,7 +20,7 @@ from ..errors import Rejected, UserError, blame
 from ..formats import files, images
 from ..formats.shards import Shards
 from ..run.fields import AnyConfig
-from . import batches
+from . import batches, looks
 from .batches import ORIGINAL_STREAMS
 from .samples import (
     DocumentRules,
@@ -51,12 +51,18 @@ class RecordReader(Protocol, Generic[T_co]):
 class Stream:
     """One set of shards, in a seeded order. `flag` is the flag that named it, for messages."""
 
+    has_questions: bool | None = None  # known of a user's own files, and not of shards
+
     def __init__(self, name: str, flag: str, pattern: str, seed: int, resample: bool, progress: bool) -> None:
         self.name = name
         self.flag = flag
         with blame(flag):
             self.shards = Shards(pattern, progress)
         self.order = Order(self.shards.counts, seed, resample)
+
+    def limit_flag(self) -> str:
+        """The flag at which Flamingo cuts its samples."""
+        return "qa_max_tokens" if self.has_questions else f"{self.name}_max_tokens"
 
     def ranges(self, positions: Iterable[int]) -> list[files.Range]:
         """The bytes that hold these positions, so that they can be fetched ahead."""
@@ -130,8 +136,8 @@ def open_held_out(cfg: AnyConfig, names: Iterable[str], prefix: str = "val_") ->
 
 def fingerprints(names: Iterable[str], streams: Iterable[Stream]) -> dict[str, str | None]:
     """What identifies each stream's training data, by flag; None for a stream that is not in use."""
-    in_use = {stream.name: stream.shards.fingerprint() for stream in streams}
-    return {f"{name}_shards": in_use.get(name) for name in names}
+    unused = dict.fromkeys(["train_data", *(f"{name}_shards" for name in names)])
+    return {**unused, **{stream.flag: stream.shards.fingerprint() for stream in streams}}
 
 
 def one_at_a_time(request: Sequence[range]) -> list[list[range]]:
@@ -231,6 +237,9 @@ class BatchBuilder:
         names = [stream.name for stream in self.streams]
         return self.reader.batch(samples, tally, names), tally
 
+    def shown(self, batch: batches.Batch) -> looks.Look:
+        return looks.at(batch, self.reader.vocabulary)
+
     def first_rows(self) -> batches.Batch:
         """A few samples of each stream, on which a precision is tried."""
         batch, _ = self([range(4 if stream is self.streams[0] else 1) for stream in self.streams])
@@ -276,7 +285,7 @@ def builder(
         fast_decode=trains_on_images and cfg.fast_decode,
     )
     for stream in streams:
-        flag = f"{stream.name}_max_tokens"
+        flag = stream.limit_flag()
         max_tokens = getattr(cfg, flag)
         if max_tokens > model.context:
             raise UserError(f"--{flag} {max_tokens} is more than the {model.context} positions of {cfg.lm_path}")

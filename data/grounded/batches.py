@@ -5,6 +5,7 @@ Shapes: N tokens in all, I images, R regions, Q queries, K boxes of a query, M t
 
 from __future__ import annotations
 
+import itertools
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -15,19 +16,23 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from .. import boxes as box_forms
 from ..batching import crops
 from ..batching.order import Tally, generator
 from ..batching.packing import Runs, join
 from ..errors import Rejected, UserError
+from ..flamingo import looks
 from ..flamingo.batches import runs_by_stream
 from ..flamingo.samples import IGNORE, text_member
 from ..flamingo.streams import ModelInput, Stream
 from ..formats import files, images
 from ..run.fields import AnyConfig
+from .phrases import expression_texts
 from .samples import PREVISUAL, VISUAL, Marked, Query, Relation, Style, Writer
 
 AROUND_PATCHES = 3  # the start of the text, <image> and <endofimage>
 USUAL_CAPTION = 24  # tokens, for the default of --samples_per_row
+OBJECTS_SHARE = 0.5  # of the samples that have "objects" besides a caption: they name one of those instead
 TRIAL_TOKENS = 512  # of each stream, on which a precision is tried
 
 
@@ -184,6 +189,12 @@ class RowBuilder:
             if self.instruct:
                 return self.writer.conversation(json.loads(text_member(members, "json")), pixels, rng.rand)
             stated = self._caption_json(members)
+            if stated.get("objects") and ("txt" not in members or rng.rand() < OBJECTS_SHARE):
+                forms = [
+                    form for name, corners in stated["objects"].items() for form in expression_texts(name, corners)
+                ]
+                text, phrase = forms[rng.randint(len(forms))]
+                return self.writer.caption(text, {"phrases": [phrase]}, pixels, rng.rand)
             return self.writer.caption(text_member(members, "txt"), stated, pixels, rng.rand)
         except (KeyError, IndexError) as error:
             raise Rejected("bad_json", f"no field or phrase {error}") from None
@@ -236,6 +247,27 @@ class RowBuilder:
         batch = lay_out(groups, self.size, self.writer.patches, self.writer.style.region_slots, self.packed, names)
         return batch, tally
 
+    def shown(self, rows: Rows) -> looks.Look:
+        marks = self.writer.marks
+        tokenizer = marks.tokenizer
+        opening = tokenizer.decode([marks.image])
+        patches = tokenizer.decode([marks.slot]) * self.writer.patches
+        ids, is_target = looks.first_row(rows)
+        example = looks.marked(marks, ids, is_target).replace(
+            opening + patches, f"{opening}({self.writer.patches} patches)"
+        )
+
+        flat = rows.ids.flatten().tolist()
+        texts = []
+        for start in (place + 1 for place, token in enumerate(flat) if token == marks.end_image):
+            words = itertools.takewhile(lambda token: token != marks.eos, flat[start:])
+            texts.append(marks.decode(list(words)))
+        boxes: list[list[list[float]]] = [[] for _ in rows.images]
+        for queries in rows.queries:
+            for image, targets in zip(queries.image_of.tolist(), queries.targets.tolist()):
+                boxes[image] += [box_forms.from_corners(box, self.size, self.size) for box in targets if any(box)]
+        return looks.Look(example, texts, boxes)
+
     def first_rows(self) -> Rows:
         rows, _ = self([range(max(1, TRIAL_TOKENS // self.writer.limit)) for _ in self.streams])
         return rows
@@ -270,6 +302,6 @@ def row_builder(
             )
     writer = Writer(model.vocabulary, style, patches, limit)
     relation_classes = cfg.relation_classes if cfg.relation else 0
-    return RowBuilder(
-        streams, writer, model.image_size, model.packed, per_row, cfg.instruct, relation_classes, training
-    )
+    has_questions = streams[0].has_questions if streams else None
+    instruct = cfg.instruct if has_questions is None else has_questions
+    return RowBuilder(streams, writer, model.image_size, model.packed, per_row, instruct, relation_classes, training)

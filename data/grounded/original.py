@@ -25,6 +25,7 @@ NAMES = [  # (ours, theirs)
 ]
 NOT_RENAMED = ["relation.", "pos_enc."]  # layers of flags whose code CoVLM never released
 CLASS_BRANCH = {"reg_convs": "cls_convs", "obj_preds": "cls_preds"}  # it has no effect, but their model has its tensors
+USAGE = "## In CoVLM\n\n`checkpoint.pt` has the layout of CoVLM's files, and `config.json` the flags to use it with."
 UNUSED = re.compile(r"^detection_head\.cls_|^vision_encoder\.visual\.(proj$|ln_post\.)")
 
 

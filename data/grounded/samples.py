@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 NAMES = ["image", "endofimage", "visual", "object", "box", "endofobject", "attr", "endofattr", "previsual", "prebox"]
+SPEAKERS = {"human": "Human", "gpt": "Assistant"}
 VISUAL = 0  # the two kinds of query
 PREVISUAL = 1
 PREVISUAL_SHARE = 0.75  # of the phrases that do not open their text, with --use_format_v2
@@ -376,7 +377,7 @@ class Writer:
             entries = [] if image is None else turn.get("phrases", [])
             found.append(read_phrases(entries, turn["value"], self.style, draw))
         for turn, phrases in zip(turns, self._choose(found, draw)):
-            speaker = {"human": "Human", "gpt": "Assistant"}[turn["from"]]
+            speaker = SPEAKERS[turn["from"]]
             is_answer = speaker == "Assistant"
             sample.add(self.marks.plain(f"### {speaker}:"))
             self.write(sample, turn["value"], phrases, draw, is_answer, lead=" ")
