@@ -1,9 +1,11 @@
 """The installed package, from a wheel and from a git URL, used outside the checkout."""
 
+import json
 import shutil
 import subprocess
 import sys
 
+import answering
 import pytest
 from harness import RECIPES, ROOT, column, loopback_only
 
@@ -16,6 +18,7 @@ def run(*command, **options):
         list(map(str, command)), capture_output=True, text=True, timeout=600, check=False, **options
     )
     assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout + result.stderr
 
 
 @pytest.fixture(scope="module")
@@ -51,3 +54,36 @@ def test_torchrun_starts_the_installed_module(unbroken, installed, tmp_path, mon
     flags = f"nanorecipes.{recipe.module} --preset demo --device cpu --steps 6 --log_every 1 {recipe.flags}".split()
     run(*loopback_only(), sys.executable, *torchrun, *flags, cwd=tmp_path)
     assert column(next(tmp_path.glob("runs/*-demo"))) == column(reference)
+
+
+FROM_PYTHON = """
+import importlib, json, sys
+script = importlib.import_module(f"nanorecipes.{sys.argv[1]}")
+rows = script.from_pretrained("moved", device="cpu").predict(sys.argv[2])
+assert "common" not in sys.modules and "data" not in sys.modules
+with open("python.json", "w") as file:
+    json.dump(rows, file)
+"""
+
+
+@pytest.mark.thorough
+def test_from_a_table_to_answers_with_the_wheel(installed, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(installed / "wheel"))
+    monkeypatch.setenv("NANORECIPES_CACHE", str(tmp_path / "cache"))
+    (tmp_path / "pairs.csv").write_text("prompt,response\n" + "".join(f"red {n},circle\n" for n in range(20)))
+    script = [sys.executable, "-m", "nanorecipes.train_lora_gpt2", "--device", "cpu"]
+    run(
+        *script,
+        *"--preset demo --steps 2 --train_data pairs.csv --val_fraction 0.3 --out_dir run".split(),
+        cwd=tmp_path,
+    )
+    run(*script, *"--mode export --out_dir run".split(), cwd=tmp_path)
+    (tmp_path / "run" / "export").rename(tmp_path / "moved")
+    for folder in ("run", "cache"):
+        shutil.rmtree(tmp_path / folder)
+
+    run(*script, *"--mode predict --init moved --inputs pairs.csv".split(), cwd=tmp_path)
+    assert run(sys.executable, "-c", FROM_PYTHON, "train_lora_gpt2", "pairs.csv", cwd=tmp_path) == ""
+    rows = answering.read(tmp_path / "predictions.jsonl")
+    assert [list(row) for row in rows] == [["prompt", "response", "prediction"]] * 20
+    assert json.loads((tmp_path / "python.json").read_text()) == rows

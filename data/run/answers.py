@@ -24,7 +24,7 @@ from ..errors import Rejected, UserError, blame
 from ..formats import files, weights
 from ..formats.fingerprints import short_hash
 from ..formats.records import Record, Wanted
-from . import fields, flags, metrics, outputs, writers
+from . import effects, fields, flags, metrics, outputs, writers
 from .fields import AnyConfig
 from .outputs import Output
 from .writers import Row
@@ -181,6 +181,8 @@ def _write_output(
         url = on_rank_0(lambda: _chosen_url(cfg, command, has_embeddings))
     output = Output(url, command, has_embeddings)
     if on_rank_0(output.is_done):
+        on_rank_0(output.discard)  # what a kill at the very end has left
+        effects.note_used(type(cfg), *vars(cfg))  # they had their effect then
         say(f"{url} is already done; delete it to have it made again")
         return
     _fill(output, inputs, answerer, device, cfg.workers, gather, on_rank_0)
@@ -290,7 +292,14 @@ def embeddings(
     command = on_rank_0(lambda: _identity(cfg, inputs, embedder))
     url = str(files.cache_dir() / "embeddings-1" / f"{short_hash(json.dumps(command).encode())}.safetensors")
     output = Output(url, command, has_embeddings=True)
-    if on_rank_0(lambda: not output.objection() and output.is_done()):
+
+    def is_kept() -> bool:
+        if output.objection():  # it is damaged
+            for target in output.targets:
+                files.remove(target)
+        return output.is_done()
+
+    if on_rank_0(is_kept):
         say(f"the embeddings of these {len(inputs):,} inputs are taken from the cache")
     else:
         _fill(output, inputs, embedder, device, cfg.workers, gather, on_rank_0)

@@ -21,7 +21,7 @@ from typing import Any
 from ..errors import UserError
 from ..formats import files, text
 from ..formats.fingerprints import short_hash
-from . import fields
+from . import effects, fields
 from .fields import AnyConfig
 
 ABOUT = "nanorecipes.json"
@@ -108,6 +108,7 @@ def write(
     left_behind = {*fields.named(config, "per_start", "source"), *paths, "image_root"}
     cache = json.dumps(f"{files.cache_dir()}/").strip('"')
     kept = {flag: value for flag, value in values.items() if flag not in left_behind and cache not in json.dumps(value)}
+    effects.note_used(config, *kept)
     facts = {"step": step, "labels": list(labels), "preprocessing": preprocessing, "prompt_format": prompt_format}
     about = {
         "format_version": FORMAT_VERSION,

@@ -23,6 +23,7 @@ from . import writers
 from .writers import Row
 
 PART = re.compile(r"(\d+)-(\d+)\.jsonl")  # the first row, and the one after the last
+IN_FOLDER = re.compile(rf"{PART.pattern}|command\.json|finishing")  # a folder with other files is somebody else's
 PART_BYTES = 32 << 20  # a part is written once this much is waiting
 LEAST_WAIT = 0.5  # seconds between two parts. The wait grows with the time spent, of which a kill loses LOST_SHARE
 LONGEST_WAIT = 60.0
@@ -38,6 +39,8 @@ class Output:
         self.has_embeddings = has_embeddings
         self.targets = [url, writers.list_beside(url)] if has_embeddings else [url]
         self.folder = f"{url}.partial"
+        self.command_file = files.join(self.folder, "command.json")
+        self.finishing_file = files.join(self.folder, "finishing")  # says that a file at `url` may be this command's
         self.count = 0  # rows in the parts
         self.waiting: list[bytes] = []
         self.waiting_bytes = 0
@@ -47,15 +50,18 @@ class Output:
 
     def objection(self) -> str:
         """Why this command may not write here; empty if it may."""
-        begun_by = _read(files.join(self.folder, "command.json"))
+        is_a_file = files.info(self.folder).get("type") == "file"
+        if is_a_file or not all(map(IN_FOLDER.fullmatch, files.names_in(self.folder))):
+            return f"{self.folder} is needed for the unfinished work; move it, or name another file"
+        begun_by = _read(self.command_file)
         if self._parts() and begun_by != self.command:
             other = self._differences(begun_by)
             return f"{self.folder} holds the unfinished work of a command with {other}; delete it, or name another file"
         present = [url for url in self.targets if files.info(url).get("size")]
-        if not present or begun_by == self.command:  # which may have been killed while it finished
+        if not present or (begun_by == self.command and files.exists(self.finishing_file)):
             return ""
         record = _read(record_of(self.url))
-        if not record or any(_hash(url) != record["sha256"][self.targets.index(url)] for url in present):
+        if not set(map(_hash, present)) <= set(record.get("sha256", [])):
             return f"{present[0]} exists, and is not this command's result; delete it, or name another file"
         if record["command"] != self.command:
             other = self._differences(record["command"])
@@ -76,7 +82,9 @@ class Output:
         """Returns how many rows an earlier start has left."""
         parts = self._parts()
         self.count = parts[-1][1] if parts else 0
-        text.write_json(files.join(self.folder, "command.json"), self.command)
+        if not parts:
+            self.discard()
+        text.write_json(self.command_file, self.command)
         return self.count
 
     def _parts(self) -> list[tuple[str, int]]:
@@ -100,6 +108,8 @@ class Output:
             self.save()
 
     def save(self) -> None:
+        if _read(self.command_file) != self.command:
+            raise UserError(f"{self.folder} has been deleted, or taken over by another command; start this one again")
         if self.waiting:
             end = self.count + len(self.waiting)
             files.write_bytes(files.join(self.folder, f"{self.count:012d}-{end:012d}.jsonl"), b"".join(self.waiting))
@@ -114,6 +124,12 @@ class Output:
 
     def finish(self) -> None:
         """Put the file together from the saved parts."""
+        objection = self.objection()  # a file may have come meanwhile
+        if objection:
+            raise UserError(objection)
+        if [end for _, end in self._parts()[-1:]] != [self.count]:
+            raise UserError(f"some of the rows in {self.folder} are gone; start the command again")
+        files.write_bytes(self.finishing_file, b"")
         write: Callable[..., None] = writers.write_embeddings if self.has_embeddings else writers.write_rows
         write(self.url, self.rows)
         text.write_json(record_of(self.url), {"command": self.command, "sha256": list(map(_hash, self.targets))})

@@ -175,6 +175,47 @@ def test_another_commands_output_is_not_overwritten(folder):
     assert read("out.jsonl") == [{"number": "9", "prediction": 10}]
 
 
+def test_what_comes_in_the_way_meanwhile_is_neither_overwritten_nor_mixed_in(folder):
+    with pytest.raises(KeyboardInterrupt):
+        command(dies_at=6)
+    (folder / "out.jsonl").write_text("mine")
+    with pytest.raises(UserError, match="is not this command's"):
+        command()
+
+    (folder / "out.csv.partial").mkdir()
+    (folder / "out.csv.partial" / "notes.txt").write_text("mine")
+    with pytest.raises(UserError, match="out.csv.partial is needed"):
+        command("out.csv")
+
+    first, second = (outputs.Output("shared.jsonl", {"weights": number}) for number in (1, 2))
+    assert first.begin() == second.begin() == 0
+    with pytest.raises(UserError, match="taken over by another command"):
+        first.add([{"prediction": 1}])
+    second.add([{"prediction": 2}])
+    second.add([{"prediction": 3}])
+    next(folder.glob("shared.jsonl.partial/*1-*2.jsonl")).unlink()
+    with pytest.raises(UserError, match="are gone"):
+        second.finish()
+
+
+@pytest.mark.parametrize("function", ["outputs.record_of", "outputs.Output.discard"])
+def test_a_kill_while_the_file_is_put_together_loses_nothing(folder, function):
+    with pytest.raises(KeyboardInterrupt):
+        command(dies_at=6)
+
+    def die(*_):
+        if (folder / "out.jsonl").exists():
+            raise KeyboardInterrupt
+        return "no record"
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(f"data.run.{function}", die)
+        command()
+    calls = []
+    command(calls=calls)
+    assert read("out.jsonl") == ROWS and not calls and not (folder / "out.jsonl.partial").exists()
+
+
 def test_the_default_output_is_the_first_that_is_free_or_its_own():
     for bias in (1.0, 2.0, 1.0):
         command("", bias=bias)
