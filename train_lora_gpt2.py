@@ -391,7 +391,8 @@ def train(cfg: Config, device: torch.device, stop: common.StopRequest) -> None:
     references = evals.open_references(cfg)
     plan = Plan(cfg, data.training.count)  # which rows each update takes: a pure function of the step
     start = find_start(cfg, best=False)  # a checkpoint to resume, --init, or nothing
-    model, identity = build_model(cfg, start)
+    with common.deferred_weights(cfg):  # under FSDP, a rank will make only its rows of them
+        model, identity = build_model(cfg, start)
     identity.update(fields.values(cfg, "fixed", "inherited"), train_data=data.training.fingerprint)
     start.require_same(identity)
     training, held_out = data.builders(cfg, model.config.vocab_size)
