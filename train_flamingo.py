@@ -613,8 +613,9 @@ def make_optimizer(model: Flamingo | Grounded, cfg: Config, leave_out: Iterable[
 def train(cfg: Config, device: torch.device, stop: common.StopRequest) -> None:
     streams, held_out, tasks = open_data(cfg, training=True)
     plan = Plan(cfg, [stream.name for stream in streams])  # which samples each update takes: a function of the step
-    start = find_start(cfg)  # a checkpoint to resume, --init, or nothing
-    model, identity = build_model(cfg, start)
+    with common.deferred_weights(cfg):  # under FSDP, a rank will make only its rows of them
+        start = find_start(cfg)  # a checkpoint to resume, --init, or nothing
+        model, identity = build_model(cfg, start)
     identity.update(data_streams.fingerprints(DATA_STREAMS, streams))
     start.require_same(identity)
     training: Any = model.builder(cfg, streams, training=True)
