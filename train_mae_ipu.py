@@ -552,10 +552,11 @@ def train(cfg: Config, device: torch.device, stop: common.StopRequest) -> None:
     data = open_data(cfg, training=True)
     training = data.require_training()
     plan = Plan(cfg, training.order.total)  # which images each update takes: a pure function of the step
-    start = find_start(cfg)  # a checkpoint to resume, --init, or nothing
-    identity = run_identity(cfg, data)
-    start.require_same(identity)
-    model = build_model(cfg, start)
+    with common.deferred_weights(cfg):  # under FSDP, a rank will make only its rows of them
+        start = find_start(cfg)  # a checkpoint to resume, --init, or nothing
+        identity = run_identity(cfg, data)
+        start.require_same(identity)
+        model = build_model(cfg, start)
 
     trial = trial_of(model, training.first_images, start)  # checks that the model works in --precision
     parallel = common.parallelize(model, model.all_blocks(), cfg, device, trial, fixed_shapes=True)  # DDP or FSDP

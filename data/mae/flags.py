@@ -174,7 +174,7 @@ def implied_by_start(
     if has_checkpoint or not given.get(flag):
         return task_defaults[task]
     with blame(flag):
-        stated = original.implied_flags(given[flag], given.get("offline", False), given.get("dry_run", False))
+        stated = original.implied_flags(given[flag], given)
     if flag == "init" and given.get("mode", "train") == "train":  # only the encoder's sizes bind a new task
         stated = {name: value for name, value in stated.items() if name not in OF_THE_HEAD}
     task = given.get("task") or stated.get("task", task)

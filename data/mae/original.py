@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from ..batching import crops
+from ..console import world_size
 from ..errors import UserError
-from ..formats import files, text, weights
+from ..formats import deferred, files, text, weights
 from ..formats.vit import from_transformers, to_transformers
 from ..run import exports
 
@@ -119,11 +120,15 @@ def read_foreign(path: str, offline: bool) -> Checkpoint:
     return read(path, offline)
 
 
-def implied_flags(path: str, offline: bool, without_weights: bool) -> dict[str, Any]:
-    """`without_weights`, a model in a folder or on the hub is known by its config.json alone."""
+def implied_flags(path: str, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that another project's weights imply, at the least cost for a command with the `given` flags."""
+    offline = given.get("offline", False)
     is_file = files.exists(path) and not files.is_dir(path)
-    if without_weights and not is_file:
+    if given.get("dry_run") and not is_file:  # nothing but config.json is downloaded
         return _stated_in_config(_hub_config(path, is_file, offline), path)
+    if given.get("parallel", "ddp") != "ddp" and world_size() > 1:  # no rank is to hold the whole file
+        with deferred.deferring():
+            return read(path, offline).settings
     return read_foreign(path, offline).settings
 
 

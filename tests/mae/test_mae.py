@@ -17,7 +17,7 @@ from data import convert
 from data.batching import crops
 from data.batching.order import Order, generator
 from data.errors import UserError
-from data.formats import vit, weights
+from data.formats import deferred, vit, weights
 from data.formats.shards import write_shards
 from data.mae import evals, original, samples
 from data.mae.batches import Views
@@ -363,6 +363,35 @@ def test_fine_tuning_with_mixup_is_the_same_on_any_split(unbroken):
     one, split = unbroken(MAE, "--task finetune"), unbroken(MAE, "--task finetune --batch_size 3 --parallel fsdp", 2)
     assert column(split) == pytest.approx(column(one), abs=1e-4) and column(split, "samples") == column(one, "samples")
     assert column(one) != column(unbroken(MAE, "--task finetune --mixup 0 --cutmix 0"))
+
+
+def refuse_to_read_whole_files():
+    read = weights.read
+
+    def only_mapped(url):
+        assert deferred.is_on(), url
+        return read(url)
+
+    weights.read = only_mapped
+
+
+def test_under_fsdp_another_projects_weights_are_never_read_whole_and_give_the_same_start(tmp_path):
+    model, cfg = perturbed(f"{TINY} --input_size 16 --patch_size 4 --width 64 --depth 3")
+    original.write_transformers("theirs", model.state_dict(), vars(cfg))
+    flags = f"--task finetune --init {tmp_path}/theirs --steps 2"
+    demo(MAE, tmp_path / "one", flags).succeeds()
+    demo(MAE, tmp_path / "two", f"{flags} --parallel fsdp", ranks=2, patch=refuse_to_read_whole_files).succeeds()
+    assert column(tmp_path / "two", "grad_norm") == pytest.approx(column(tmp_path / "one", "grad_norm"), rel=1e-4)
+
+
+def test_a_dry_run_takes_a_models_sizes_from_its_config_alone():
+    model, cfg = perturbed()
+    original.write_transformers("theirs", model.state_dict(), vars(cfg))
+    os.remove("theirs/model.safetensors")
+    cfg = recipe.parse_config("--dry_run --task probe --init theirs --nb_classes 5 --batch_size 8".split())
+    found = recipe.rehearsal(cfg)
+    assert sum(p.numel() for p in found.model.parameters() if p.requires_grad) == 32 * 5 + 5
+    assert len(found.blocks) == 2 and found.passes[0].images.shape == (8, 32, 32, 3)
 
 
 def test_lars():
