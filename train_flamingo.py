@@ -1829,6 +1829,7 @@ def rehearsal(cfg: Config) -> costs.Rehearsal:
         optimizers=lambda: [make_optimizer(model, cfg)],
         steps=plan.steps,
         also_saved=model.own_weights(),
+        milestone=cfg.skip_delete_pattern,
     )
 
 

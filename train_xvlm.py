@@ -1864,6 +1864,7 @@ def rehearsal(cfg: Config) -> costs.Rehearsal:
         optimizers=lambda: [make_optimizer(model, cfg)],
         steps=plan.steps if is_length_known else None,
         also_saved=list(model.state_dict()),
+        intervals=plan.save_intervals,
     )
 
 

@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_flatten
 from ..console import say
 from ..errors import UserError
 from ..formats import files, text
-from . import meters
+from . import disk, meters
 from .fields import AnyConfig
 
 GPUS_IN_A_NODE = 8  # over which --parallel hybrid is taken to shard
@@ -34,6 +34,8 @@ class Rehearsal(NamedTuple):
     optimizers: Callable[[], Sequence[torch.optim.Optimizer]]
     steps: int | None  # None if it depends on the data
     also_saved: Iterable[str] = ()  # tensors that checkpoints hold besides the trained ones
+    intervals: Sequence[int | None] = ()  # this and `milestone` as for common.Checkpointer
+    milestone: int = 0
 
 
 class Costs(NamedTuple):
@@ -164,7 +166,7 @@ def count(
         flops_per_device=flops,
         memory_per_device=round(max(in_passes, in_stepping) + batches),
         checkpoint_bytes=checkpoint,
-        run_bytes=checkpoint * _checkpoints_kept(cfg, rehearsal.steps) if rehearsal.steps else None,
+        run_bytes=checkpoint * _checkpoints_kept(cfg, rehearsal) if rehearsal.steps else None,
     )
 
 
@@ -184,9 +186,9 @@ def _gathered(rehearsal: Rehearsal, zero2: bool) -> int:
     return with_gradients(outside) + in_use + (sum(map(bytes_of, blocks)) if zero2 else 0)
 
 
-def _checkpoints_kept(cfg: AnyConfig, steps: int) -> int:
-    saved = -(-steps // cfg.save_every) if cfg.save_every else 1
-    return min(saved, cfg.keep_checkpoints or saved)
+def _checkpoints_kept(cfg: AnyConfig, rehearsal: Rehearsal) -> int:
+    intervals = rehearsal.intervals or [cfg.save_every]
+    return disk.checkpoints_kept(rehearsal.steps or 0, intervals, cfg.keep_checkpoints, rehearsal.milestone)
 
 
 def report(costs: Costs, cfg: AnyConfig, ranks: int, steps: int | None, output: str) -> None:

@@ -59,7 +59,7 @@ def main():
                 name,
                 f"{trained / 1e6:.4g}; {frozen / 1e6:.0f}",
                 sent(8 * trained),  # float32 gradients, reduced and then gathered
-                sent(4 * (trained + frozen) + 4 * trained),  # bf16 weights gathered twice, and gradients reduced
+                sent(2 * (4 * trained + 2 * frozen) + 4 * trained),  # weights gathered twice, and gradients reduced
                 gigabytes([state]),
                 gigabytes(state / ranks for ranks in RANKS),
             ]
