@@ -26,7 +26,7 @@ from ..formats.records import ANSWER, CAPTION, CHAT, IMAGE, QUESTION, Record, Wa
 from ..formats.shards import Members
 from ..run import effects, pictures
 from ..run.fields import AnyConfig
-from .evals import PICTURED, Task
+from .evals import PICTURED, RESULT_KEYS, Task
 from .streams import Stream, seed_of
 
 STREAM = "laion"  # whose flags and log keys these files have
@@ -176,10 +176,14 @@ class Exam:
         return record.image(), " ".join([*questions[-1:], row["prediction"]])
 
     def save(self, entries: Sequence[Entry], rows: Sequence[dict[str, Any]], folder: str) -> None:
-        """All answers beside the right ones, and a picture of the first few."""
+        """All answers, under the official scorers' keys and beside the right ones; and a picture of the first few."""
+        id_key, answer_key = RESULT_KEYS.get(self.name, ("image_id", "phrase"))
         results = []
         for entry, row in zip(entries, rows):
-            results.append({"where": self.source[entry.number].where, **row, "references": entry.truth})
+            record = self.source[entry.number]
+            further = {key: value for key, value in row.items() if key != "prediction"}
+            named = {id_key: record.row.get(id_key, record.where), answer_key: row["prediction"]}
+            results.append({**named, **further, "references": entry.truth})
         text.write_json(files.join(folder, f"{self.name}.json"), results)
         cells = [self.pictured(self.record(entry), row) for entry, row in zip(entries[:PICTURED], rows)]
         files.write_bytes(files.join(folder, f"{self.name}.png"), pictures.sheet(cells))

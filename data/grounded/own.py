@@ -143,6 +143,10 @@ class Records(own.Records):
         members = {"jpg": content, "json": json.dumps({"phrases": phrases, "objects": objects}).encode()}
         return {**members, "txt": caption.encode(errors="replace")} if caption else members
 
+    def fingerprint(self) -> str:
+        boxed = f" with the boxes of {self.instances.fingerprint()}" if self.instances else ""
+        return super().fingerprint() + boxed
+
     def has_boxes(self) -> bool:
         columns = self.source.columns or self.source[0].values  # a published layout names no columns
         return bool(self.instances or columns.keys() & {"boxes", "phrases", *ONE_BOX})
