@@ -67,15 +67,17 @@ def chosen_arch(given: Mapping[str, Any], default: str) -> str:
     return given.get("arch") or _named_run(given).get("arch", default)
 
 
-def _from_covlm_release(given: Mapping[str, Any], arch: str) -> dict[str, Any]:
-    """A command line of CoVLM's released script has no switches for the detector, and means a model with one."""
+def _with_detector(given: Mapping[str, Any], arch: str) -> dict[str, Any]:
+    """CoVLM's released script has no switches for the detector, and always has one. So has a run on --train_data."""
     ours = {COVLM_RELEASE.get(flag, flag): value for flag, value in given.items()}
     telling = [flag for flag in COVLM_RELEASE if flag in given]
+    if given.get("train_data") and not given.get("preset") and given.get("mode", "train") == "train":
+        telling.append("train_data")
     switches = [flag for flag in COVLM_SWITCHES if flag not in given]
     lacks_detector = not given.get("add_visual_token", _named_run(given).get("add_visual_token", True))
     if arch != "grounded" or not telling or not switches or lacks_detector:
         return ours
-    say(f"--{telling[0]} is a flag of CoVLM's released script, so as there: --{' --'.join(switches)}")
+    say(f"--{telling[0]} brings the switches of CoVLM's released script: --{' --'.join(switches)}")
     return {**ours, **dict.fromkeys(switches, True)}
 
 
@@ -87,7 +89,7 @@ def for_arch(config: type, given: Mapping[str, Any], arch: str, presets: Iterabl
         effects.note_used(config, "run_name")
     defaults = config()
     kept = {}
-    for flag, value in _from_covlm_release(given, arch).items():
+    for flag, value in _with_detector(given, arch).items():
         if fields.describe(config)[flag].applies_to(arch):
             kept[flag] = value
         elif arch == "grounded" or value == getattr(defaults, flag):  # CoVLM's script ignores many of OpenFlamingo's

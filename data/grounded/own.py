@@ -69,6 +69,10 @@ def _has_one_box(record: Record) -> bool:
     return "bbox" in record.values or "xmin" in record.values
 
 
+def _name_of_box(record: Record) -> Any:
+    return record.values.get("phrase") or record.caption
+
+
 def _from_corners(corners: Any) -> Any:
     corners = boxes.parsed(corners)
     return boxes.from_corners(corners[:4], 1, 1) if boxes.is_box(corners) else None
@@ -79,7 +83,7 @@ def _stated_objects(record: Record) -> list[dict[str, Any]]:
     values = record.values
     if _has_one_box(record):
         box = own.parsed(values["bbox"]) if "bbox" in values else _from_corners([values.get(key) for key in CORNERS])
-        return [{"label": values.get("phrase") or record.caption, "bbox": box}]
+        return [{"label": _name_of_box(record), "bbox": box}]
     listed = own.parsed(values.get("boxes", []))
     if not (isinstance(listed, list) and all(isinstance(thing, dict) for thing in listed)):
         raise UserError(f'{record.where}: "boxes" must be a list of {{"label": ..., "bbox": [x, y, width, height]}}')
@@ -116,28 +120,46 @@ def objects_of(record: Record, content: bytes) -> list[CocoObject]:
     return found
 
 
+class _ByImage:
+    """Finds a source's records of one image."""
+
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        groups = source.column("group")
+        self.numbers = groups.argsort(kind="stable")
+        self.groups = groups[self.numbers]
+
+    def like(self, record: Record) -> list[Record]:
+        first = self.groups.searchsorted(record.group)
+        end = self.groups.searchsorted(record.group, "right")
+        return [self.source[number] for number in self.numbers[first:end].tolist()]
+
+
 class Records(own.Records):
     """`instances` has the objects of images whose captions are in another file, as COCO's are."""
 
     def __init__(self, source: Source, instances: Source | None = None) -> None:
         super().__init__(source)
         self.instances = instances
-        groups = instances.column("group") if instances else np.zeros(0, np.int64)
-        self.sorter = groups.argsort()
-        self.groups = groups[self.sorter]
+        self.boxed = _ByImage(instances or source)
 
     def objects(self, record: Record, content: bytes) -> list[CocoObject]:
-        place = int(self.groups.searchsorted(record.group))
-        if self.instances and place < len(self.groups) and self.groups[place] == record.group:
-            record = self.instances[int(self.sorter[place])]
-        return objects_of(record, content)
+        """Those that the record states, or that the instances have for its image."""
+        rows = self.boxed.like(record) if self.instances else [record]
+        return [thing for row in rows for thing in objects_of(row, content)]
+
+    def namesakes(self, record: Record, content: bytes) -> list[CocoObject]:
+        """In a table with a row for each box, a name stands for all the boxes that it has in the image."""
+        rows = [row for row in self.boxed.like(record) if _name_of_box(row) == _name_of_box(record)]
+        return [thing for row in rows for thing in objects_of(row, content)]
 
     def members(self, record: Record) -> Members:
         if self.has_questions:
             turns = own.turns_of(record) or [{"from": "gpt", "value": record.caption}]
             return own.members_of(record._replace(values={"chat": turns}))
         content = own.only_image(record)
-        objects = corners_by_category(self.objects(record, content))
+        find = self.namesakes if _has_one_box(record) else self.objects
+        objects = corners_by_category(find(record, content))
         caption = "" if _has_one_box(record) and "phrase" not in record.values else record.caption
         phrases = own.parsed(record.values.get("phrases")) or named_objects(caption, objects)
         members = {"jpg": content, "json": json.dumps({"phrases": phrases, "objects": objects}).encode()}

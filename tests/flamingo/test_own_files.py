@@ -156,6 +156,18 @@ def test_each_way_to_write_a_box_gives_the_same_box(photos, tmp_path, columns):
     assert exam.entries[0].truth["bbox"] == [24, 16, 48, 16]
 
 
+def test_rows_with_one_label_in_one_image_are_one_phrase(photos, tmp_path):
+    stated = [("00.png", "cross", 0), ("00.png", "cross", 48), ("00.png", "circle", 24), ("01.png", "cross", 12)]
+    rows = [{"image": photos[0] / name, "label": label, "bbox": [x, 0, 24, 32]} for name, label, x in stated]
+    builder, _ = opened("--arch", "grounded", "--single", "--train_data", write(tmp_path / "boxes.csv", rows))
+    _, members = builder.streams[0].shards.read(0, 0)
+    assert json.loads(members["json"])["objects"] == {"cross": [[0, 0, 0.25, 0.5], [0.5, 0, 0.75, 0.5]]}
+
+
+def test_own_files_get_the_detector_without_a_preset(photos, tmp_path):
+    assert flamingo.parse_config(["--arch=grounded", f"--out_dir={tmp_path}", f"--train_data={photos[0]}"]).add_box
+
+
 def test_a_box_in_shares_is_named_with_its_row(photos, tmp_path):
     table = write(
         tmp_path / "a.jsonl", [{"image": str(photos[0] / "00.png"), "text": "a", "bbox": [0.1, 0.1, 0.5, 0.5]}]
