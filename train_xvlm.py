@@ -56,7 +56,7 @@ if TYPE_CHECKING or not __package__:  # a plain file in a clone
     from data.run.kinds import Amount, BatchSize, Count, CountOrZero, Length, Share
     from data.xvlm import asking, batches, demo, evals, exporting, flags as xvlm_flags, madeup, original, towers
     from data.xvlm.batches import Batch, Request, Source, Stream
-    from data.xvlm.entries import IMAGE_OR_TEXT, Entries, Own, for_embedding, open_own, wanted
+    from data.xvlm.entries import IMAGE_OR_TEXT, Entries, Own, for_embedding, open_own
     from data.xvlm.evals import Shortlist, Split
     from data.xvlm.previews import FirstBatches
     from data.xvlm.samples import Reader
@@ -79,7 +79,7 @@ else:  # installed as nanorecipes
     from .data.run.kinds import Amount, BatchSize, Count, CountOrZero, Length, Share
     from .data.xvlm import asking, batches, demo, evals, exporting, flags as xvlm_flags, madeup, original, towers
     from .data.xvlm.batches import Batch, Request, Source, Stream
-    from .data.xvlm.entries import IMAGE_OR_TEXT, Entries, Own, for_embedding, open_own, wanted
+    from .data.xvlm.entries import IMAGE_OR_TEXT, Entries, Own, for_embedding, open_own
     from .data.xvlm.evals import Shortlist, Split
     from .data.xvlm.previews import FirstBatches
     from .data.xvlm.samples import Reader
@@ -219,7 +219,7 @@ class Config:
     inputs: str = per_start("")  # * predict and embed: a folder of images, or a table of the task's entries
     output: str = per_start("")  # * predict: a .jsonl, .csv or .parquet file; embed: .safetensors; --dry_run: .json
     images: list[str] = per_start([])  # image files for --mode sample; default: some held-out entries
-    text: list[str] = per_start([])  # * what to search --inputs for, to embed, or to ask about in --mode sample
+    text: list[str] = per_start([])  # * what to search --inputs for, or to ask of each; or texts to embed
 
     # Logging and checkpoints
     log_every: CountOrZero = 50  # * iterations between rows of metrics.jsonl
@@ -890,7 +890,7 @@ def final_scores(
     last_scores, found = outcomes[-1]
     common.on_rank_0(lambda: model.write_results(files.join(cfg.out_dir, "result"), epoch, found))
     draw_some(model, found[:12], cfg)
-    evals.comment_on(results)
+    evals.comment_on(results, len(outcomes[0].found))
     if "test" not in splits:
         return results
     tested = {name if name.startswith("test") else f"test_{name}": value for name, value in last_scores.items()}
@@ -1063,7 +1063,7 @@ def input_columns(cfg: Config) -> Any:
     task = TASKS[cfg.task].model
     if task.predict is XVLM.predict:
         raise UserError(f"--task {cfg.task} only prepares the weights for another task, and has no answers to give")
-    return wanted(cfg, evals.kind_of_entry(task), with_truth=False)
+    return asking.columns(cfg, evals.kind_of_entry(task))
 
 
 def answerer(model: XVLM, cfg: Config, device: torch.device) -> answers.Answerer:
@@ -1075,10 +1075,11 @@ def answerer(model: XVLM, cfg: Config, device: torch.device) -> answers.Answerer
             predictions = model.predict(batch, model.see(batch))
         return [asking.row(model.reply(entry, found), entry["is_cut"]) for entry, found in zip(entries, predictions)]
 
-    read = asking.ReadQuestion(model.reader, evals.kind_of_entry(model))
-    choices = getattr(model, "answers", None)
+    kind = evals.kind_of_entry(model)
+    read = asking.ReadQuestion(model.reader, kind, asking.shared_text(cfg, kind))
+    also = [read.text, model.answers if isinstance(model, VQA) else None]
     size = cfg.batch_size_test
-    return answers.Answerer(read, answer, size, model, input_columns(cfg), asking.collate_questions, also=choices)
+    return answers.Answerer(read, answer, size, model, input_columns(cfg), asking.collate_questions, also)
 
 
 def embedder(model: XVLM, cfg: Config, device: torch.device, with_tokens: bool = False) -> answers.Answerer:
@@ -1161,28 +1162,28 @@ def predict(cfg: Config, device: torch.device) -> None:
 
 
 def embed(cfg: Config, device: torch.device) -> None:
-    """The images or texts of --inputs, or else each --text."""
-    inputs: answers.Inputs
-    if cfg.inputs or not cfg.text:
-        inputs = answers.open_inputs(cfg, for_embedding(cfg.inputs), common.on_rank_0)
-    else:
-        inputs = asking.listed_texts(cfg.text)
+    inputs = asking.open_for_embedding(cfg, common.on_rank_0)
     model, _, _ = load(cfg, device)
     answers.embed(cfg, inputs, embedder(model, cfg, device), device, common.gather, common.on_rank_0)
 
 
 class Predictor(predictor.Predictor):
+    """What `from_pretrained` returns."""
+
+    model: XVLM
+
     def predict(self, inputs: Any, text: str | Sequence[str] = ()) -> list[dict[str, Any]]:
-        """A row for each input. In retrieval, a row for each `text`, which ranks the images of `inputs`."""
-        model, cfg = self.model, self.config
-        texts = [text] if isinstance(text, str) else list(text) or cfg.text
-        if searches(cfg) != bool(texts):
-            raise UserError(f"`text` is {'needed' if searches(cfg) else 'only'} for a model that does retrieval")
-        if not (isinstance(model, Retrieval) and texts):
-            return super().predict(inputs)
+        """A row for each input, which is asked `text` if it has none. In retrieval, a row for each `text`."""
+        model, device = self.model, self.device
+        cfg = dataclasses.replace(self.config, text=[text] if isinstance(text, str) else list(text) or self.config.text)
         with predictor.quietly():
-            gallery = open_gallery(model, self.open(inputs, input_columns(cfg)), cfg, self.device)
-            return answers.rows(asking.listed_texts(texts), searcher(model, gallery, cfg, self.device), self.device)
+            opened = self.open(inputs, input_columns(cfg))
+            if not (isinstance(model, Retrieval) and searches(cfg)):
+                return answers.rows(opened, answerer(model, cfg, device), device)
+            if not cfg.text:
+                raise UserError("`text` is needed: a model for retrieval ranks the images of `inputs` for each")
+            gallery = open_gallery(model, opened, cfg, device)
+            return answers.rows(asking.listed_texts(cfg.text), searcher(model, gallery, cfg, device), device)
 
     def open(self, inputs: Any, wanted: Any) -> answers.Inputs:
         return super().open(inputs, for_embedding(inputs) if wanted is IMAGE_OR_TEXT else wanted)
@@ -1193,8 +1194,7 @@ def from_pretrained(path: str, device: str = "auto", **settings: Any) -> Predict
     with predictor.loading(path, device, settings, parse_config) as (cfg, place):
         cfg.precision = common.pick_precision(cfg.precision, place)
         model, _, _ = load(cfg, place)
-        has_answers = type(model).predict is not XVLM.predict
-        return Predictor(cfg, place, answerer(model, cfg, place) if has_answers else None, embedder(model, cfg, place))
+        return Predictor(cfg, place, answerer=None, embedder=embedder(model, cfg, place))  # `predict` makes its own
 
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -1230,7 +1230,7 @@ def export(cfg: Config) -> None:
     start = find_start(cfg)
     parts = find_parts(cfg, start)
     model = build_model(cfg, start, parts)
-    choices = evals.listed_answers(cfg) if isinstance(model, VQA) else []
+    choices = exporting.answers_of(cfg) if isinstance(model, VQA) else []
     prompt = cfg.prompt if isinstance(model, Captioning) else ""
     about = exporting.About(model.PURPOSE, start.step_score().get("step"), choices, prompt)
     folder = common.on_rank_0(lambda: exporting.write(cfg, parts, model.state_dict(), about))
@@ -1753,7 +1753,7 @@ def find_parts(cfg: Config, start: common.Start) -> Parts:
     return parts
 
 
-NOT_IN_TOWERS = ("cross", "cross_kv", "vision_proj", "text_proj", "temp", "itm_head", "bbox_head", "cls_head")
+NOT_IN_TOWERS = (*Pretraining.FAST, "cls_head", "decoder.head")  # many text encoders come without a language head
 
 
 def starts_from_towers(start: common.Start) -> bool:
@@ -1777,6 +1777,8 @@ def build_model(cfg: Config, start: common.Start, parts: Parts) -> XVLM:
         state, _ = original.adapt(towers.tower_weights(cfg, parts), own, parts.text["fusion_layer"])
         required = filter(original.is_pretrained_weight, own)
         weights.load_weights(model, state, required, "the towers' weights", cfg.init_partial)
+        if any(original.lies_in(name, ["head"]) and name not in state for name in own):
+            say("note: the text encoder has no language head, so predicting words starts from random weights")
 
     if starts_from_towers(start):  # at a rate that is meant for fine-tuning, they would stay random
         model.FAST = (*model.FAST, *NOT_IN_TOWERS)
@@ -1864,6 +1866,7 @@ def rehearsal(cfg: Config) -> costs.Rehearsal:
         optimizers=lambda: [make_optimizer(model, cfg)],
         steps=plan.steps if is_length_known else None,
         also_saved=list(model.state_dict()),
+        intervals=plan.save_intervals if cfg.train_dataset_size else [cfg.save_every],  # or epochs depend on the data
         intervals=plan.save_intervals,
     )
 
@@ -2784,7 +2787,9 @@ def earlier_stages(cfg: Config) -> list[Stage]:
         if between := task.after or task.demo_start:
             stages.append(Stage(between, between))
     has_domain_data = cfg.domain_file or cfg.region_data or cfg.train_file_regions or cfg.config
-    if task.domain and not cfg.load_ckpt_from and (has_domain_data or not cfg.train_data):
+    if task.domain and cfg.train_data and not has_domain_data:
+        say(f"note: the first stage, {task.domain}, is left out; --domain_file would give it data")
+    elif task.domain and not cfg.load_ckpt_from:
         stages.append(Stage(task.domain, "domain"))
     return stages
 

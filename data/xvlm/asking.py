@@ -12,15 +12,16 @@ from torch import Tensor
 from ..batching import sources
 from ..batching.order import generator
 from ..batching.packing import Ragged
-from ..errors import UserError
+from ..errors import UserError, blame
 from ..formats.annotations import as_text
 from ..formats.columns import candidates
-from ..formats.records import IMAGE, Record
+from ..formats.records import IMAGE, Record, Wanted
 from ..formats.taskfiles import Entry
-from ..run import answers
+from ..run import answers, outputs
+from ..run.fields import AnyConfig
 from . import batches
 from .batches import Batch
-from .entries import IMAGE_OR_TEXT, entry_of
+from .entries import IMAGE_OR_TEXT, asked_role, entry_of, for_embedding, wanted
 from .samples import Example, Reader, Row
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -38,12 +39,32 @@ class ReadQuestion:
 
     reader: Reader
     kind: str  # its method
+    text: str = ""  # for an input that has none
 
     def __call__(self, record: Record) -> Question:
+        if self.text:
+            record = record._replace(values={asked_role(self.kind): self.text, **record.values})
         entry = entry_of(record, self.kind)
         example = getattr(self.reader, self.kind)(entry, generator(batches.HELD_OUT))
         del entry["record"]  # it is not to travel back from the loader's worker
         return Question({**entry, "is_cut": example.rows[0].cut}, example)
+
+
+def shared_text(cfg: AnyConfig, kind: str) -> str:
+    """The question, statement or expression that --text gives to all inputs."""
+    texts = cfg.text if asked_role(kind) else []
+    if len(texts) > 1:
+        raise UserError("--text: give one, in quotes, for all inputs; or a table with a text in each row")
+    return "".join(texts)
+
+
+def columns(cfg: AnyConfig, kind: str) -> Wanted:
+    of_inputs = wanted(cfg, kind, with_truth=False)
+    if not shared_text(cfg, kind):
+        return of_inputs
+    required = dict(of_inputs.required)
+    optional = {**of_inputs.optional, asked_role(kind): required.pop(asked_role(kind))}
+    return Wanted(required, optional, reader=of_inputs.reader if kind == "statement" else None)
 
 
 def collate_questions(questions: Sequence[Question]) -> tuple[list[Entry], Batch]:
@@ -95,6 +116,16 @@ def collate_mixed(examples: Sequence[Example]) -> Mixed:
 
 def collate_texts(rows: Sequence[Row]) -> tuple[Ragged, list[bool]]:
     return Ragged.of([row.ids for row in rows]), [row.cut for row in rows]
+
+
+def open_for_embedding(cfg: AnyConfig, on_rank_0: sources.OnRank0) -> answers.Inputs:
+    """The images or texts of --inputs, or else each --text."""
+    if cfg.inputs or not cfg.text:
+        return answers.open_inputs(cfg, for_embedding(cfg.inputs), on_rank_0)
+    if cfg.output:
+        with blame("output"):
+            on_rank_0(lambda: outputs.require_possible(cfg.output, has_embeddings=True))
+    return listed_texts(cfg.text)
 
 
 def listed_texts(texts: Sequence[str]) -> answers.Listed:

@@ -21,7 +21,7 @@ from ..errors import Rejected, UserError
 from ..formats import files, frames, images, layouts, tables, taskfiles
 from ..formats.annotations import as_text, id_text
 from ..formats.columns import BadRow
-from ..formats.finder import ImageFinder
+from ..formats.finder import ImageFinder, Missing
 from ..formats.records import ANSWER, BOXES, CAPTION, IMAGE, LABEL, QUESTION, Record, Wanted, flag_of
 from ..formats.taskfiles import Entry
 from ..run.fields import AnyConfig
@@ -80,10 +80,17 @@ def wanted(cfg: AnyConfig, kind: str, with_truth: bool = True) -> Wanted:
     paths = [cfg.train_data, cfg.val_data] if with_truth and kind == "question" else []
     versions = [files.version(url) for url in map(_answers_beside, paths) if url]
     header = [*filter(None, [getattr(cfg, flag_of(role))]), *names]
+    if kind == "statement":  # whose text may come from --text
+        header += ["images", *(first for first, _ in IMAGE_PAIRS)]
     rows = Rows(kind, header, cfg.image_root, lenient=not with_truth, answer_versions=versions)
     if kind in OF_EXPRESSIONS and with_truth:  # COCO's objects may stand in for texts and boxes
         return Wanted(image, {**needed, **optional, **OBJECTS}, any_of=(list(needed)[-1], "boxes"), reader=rows)
     return Wanted({**image, **needed}, optional, reader=rows)
+
+
+def asked_role(kind: str) -> str:
+    """The field of an input that holds its text, if it has one."""
+    return next(iter(COLUMNS[kind].asked), "") if kind in COLUMNS else ""
 
 
 @dataclasses.dataclass
@@ -108,9 +115,13 @@ class Rows:
                 yield where, row if self.lenient else _with_box(row)
 
     def _vqa(self, url: str) -> Iterator[tables.Row]:
-        root = self.image_root and _absolute(self.image_root)
-        finder = ImageFinder([root], may_lack=True) if root else ImageFinder.beside(url, may_lack=True)
-        for item in layouts.read_vqa(url, "" if self.lenient else _answers_beside(url), finder):
+        answers = "" if self.lenient else _answers_beside(url)
+        items = []
+        if self.image_root and files.is_dir(self.image_root):
+            items = layouts.read_vqa(url, answers, ImageFinder([_absolute(self.image_root)], may_lack=True))
+        if all(isinstance(item.image, Missing) for item in items):  # a run's --image_root may be for other files
+            items = layouts.read_vqa(url, answers, ImageFinder.beside(url, may_lack=True))
+        for item in items:
             row = {"question_id": item.id, "image": str(item.image), "question": item.question}
             yield f"{url}, question {item.id}", {**row, "answer": item.answers} if item.answers else row
 
@@ -142,7 +153,9 @@ def _with_two_images(row: dict[str, Any], url: str, image_root: str) -> dict[str
     if pair := _in_columns(row, IMAGE_PAIRS):
         return {**row, "images": pair}
     if "identifier" in row:
-        return {**row, "images": taskfiles.nlvr_images(row, _absolute(url), image_root and _absolute(image_root))}
+        in_root = taskfiles.nlvr_images(row, url, _absolute(image_root)) if image_root else []
+        is_there = in_root and files.exists(in_root[0])
+        return {**row, "images": in_root if is_there else taskfiles.nlvr_images(row, _absolute(url))}
     return row
 
 

@@ -141,8 +141,13 @@ def hot_box(heat: np.ndarray, width: int, height: int) -> boxes.Box:
     return boxes.from_corners(corners.tolist(), width, height)
 
 
-def comment_on(results: Mapping[str, float]) -> None:
-    """Say what the validation scores mean for the user, where that is easily missed."""
+FEWEST_TO_JUDGE = 30  # held-out entries
+
+
+def comment_on(results: Mapping[str, float], entries: int) -> None:
+    """Say what the scores on so many entries mean for the user, where that is easily missed."""
+    if entries < FEWEST_TO_JUDGE:
+        return
     for name, score in results.items():
         chance = results.get(f"{name}_chance")
         if chance is not None and score <= 1.2 * chance:

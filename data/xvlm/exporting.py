@@ -8,10 +8,11 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from ..console import say
 from ..formats import files, text, weights
 from ..run import exports, fields
 from ..run.fields import AnyConfig
-from . import original, towers
+from . import evals, original, towers
 
 WEIGHTS = "model_state.th"
 MODEL_TYPES = {"swin": "swin", "clip": "clip_vision_model", "deit": "vit"}
@@ -30,6 +31,14 @@ class About(NamedTuple):
     step: float | None
     choices: Sequence[str]  # VQA's answers
     prompt: str  # a captioner's
+
+
+def answers_of(cfg: AnyConfig) -> list[str]:
+    """VQA's. Training without held-out data needs none, and the weights are still worth exporting."""
+    if cfg.answers or (cfg.answer_list and files.exists(cfg.answer_list)):
+        return evals.listed_answers(cfg)
+    say("warning: there is no --answer_list to put into the export, so it will need one to predict")
+    return []
 
 
 def write(cfg: AnyConfig, parts: towers.Parts, state: Mapping[str, Tensor], about: About) -> str:

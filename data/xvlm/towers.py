@@ -361,7 +361,7 @@ def text_weights(name: str, spec: Spec, every_other: bool, offline: bool) -> Sta
     """Under our names. With `every_other`, the fusion layers take every second one of the later layers."""
     state = {}
     for key, tensor in _read_weights(name, offline).items():
-        if "pooler" in key or "seq_relationship" in key:
+        if "pooler" in key or "seq_relationship" in key or key.startswith(("classifier.", "qa_outputs.")):
             continue
         key = key.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")
         if layer := re.search(r"\.layer\.(\d+)\.", key):

@@ -154,6 +154,18 @@ def test_vqa_chooses_among_the_answers_of_its_training_data(trained):
     assert set(recipe.from_pretrained(run, "cpu").model.answers) == taught
 
 
+def test_one_text_is_asked_of_every_image_of_a_folder(trained, tmp_path):
+    run, inputs = trained("grounding")
+    (tmp_path / "photos").mkdir()
+    paths = sorted({shutil.copy(row["image"], tmp_path / "photos") for row in answering.read(inputs)})
+    answering.predict(XVLM, run, tmp_path / "photos", tmp_path / "rows.jsonl", ["--text", "the cross"]).succeeds()
+    model = recipe.from_pretrained(run, "cpu")
+    asked = model.predict([{"image": path, "text": "the cross"} for path in paths])
+    expected = [{"image": row["image"], "prediction": row["prediction"]} for row in asked]
+    assert answering.read(tmp_path / "rows.jsonl") == model.predict(paths, text="the cross") == expected
+    assert model.predict(paths, text="green") != expected
+
+
 def test_a_killed_prediction_ends_with_the_same_file(trained, tmp_path):
     answering.assert_survives_a_kill(XVLM, *trained("vqa"), tmp_path, "--batch_size_test 2")
 

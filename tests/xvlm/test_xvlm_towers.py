@@ -97,7 +97,7 @@ def test_the_real_minilm_has_an_idle_cls():
     ],
 )
 def test_scores_near_chance_are_pointed_out(capsys, results, words):
-    evals.comment_on(results)
+    evals.comment_on(results, 100)
     said = capsys.readouterr().out
     assert words in said if words else not said
 
