@@ -1867,7 +1867,6 @@ def rehearsal(cfg: Config) -> costs.Rehearsal:
         steps=plan.steps if is_length_known else None,
         also_saved=list(model.state_dict()),
         intervals=plan.save_intervals if cfg.train_dataset_size else [cfg.save_every],  # or epochs depend on the data
-        intervals=plan.save_intervals,
     )
 
 
