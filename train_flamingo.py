@@ -991,6 +991,9 @@ def few_shot_scores(model: Flamingo, tasks: list[evals.Task], cfg: Config, devic
 def exam_scores(model: Flamingo | Grounded, exam: own.Exam, cfg: Config, device: torch.device) -> dict[str, float]:
     """Scores the answers that --mode predict would give to held-out records, and leaves them in samples/."""
     answerer = answerer_for(model, cfg, device)
+    if isinstance(model, Flamingo):
+        max_new = cfg.max_new_tokens or evals.MAX_NEW_TOKENS[exam.name]
+        evals.warn_of_long_answers([entry.truth for entry in exam.entries], model.vocabulary, exam.name, max_new)
 
     def work(built: tuple[dict[int, str], Any]) -> list[Any]:
         """For each entry its row, or what is wrong with it."""
@@ -1490,9 +1493,9 @@ def load_language_model(
             require_usable(lm, cfg.lm_path)
 
     name = cfg.tokenizer_path or cfg.lm_path
-    options = hub_options(cfg)
-    if mpt_config:
-        options["trust_remote_code"] = False  # its own code fails under transformers 5
+    options: dict[str, Any] = hub_options(cfg)
+    if mpt_config and name == cfg.lm_path:  # or the tokenizer would read its config again, perhaps by its own code
+        options.update(config=mpt_config, trust_remote_code=False)
     with blame("tokenizer_path" if cfg.tokenizer_path else "lm_path"), weights.loading(name):
         if cfg.dry_run and not made_up.has_tokenizer(name, cfg.offline):
             vocabulary = add_tokens(made_up.tokenizer(lm.get_input_embeddings().num_embeddings))

@@ -73,7 +73,10 @@ def test_mpt_7b_has_the_slopes_of_transformers(tmp_path):
     config = transformers.MptConfig(d_model=WIDTH, n_heads=HEADS, n_layers=1, vocab_size=ROWS, initializer_range=0.3)
     theirs = transformers.MptForCausalLM(config).eval()
     theirs.save_pretrained(tmp_path / "lm", max_shard_size="20KB")
-    ours, _ = flamingo.load_language_model(flamingo.Config(lm_path=f"{tmp_path}/lm", tokenizer_path=f"{DEMO}/lm"))
+    transformers.AutoTokenizer.from_pretrained(DEMO / "lm").save_pretrained(tmp_path / "lm")
+    file = tmp_path / "lm" / "config.json"
+    file.write_text(file.read_text().replace('"attn_pdrop": 0', '"attn_pdrop": 0.0'))  # which transformers refuses
+    ours, _ = flamingo.load_language_model(flamingo.Config(lm_path=f"{tmp_path}/lm"))
     ids = torch.arange(40)[None]
     torch.testing.assert_close(ours(ids).logits, theirs(ids).logits, atol=1e-3, rtol=0)
 
