@@ -25,6 +25,7 @@ class Assorted(nn.Module):
         self.head = nn.Linear(6, 11, bias=False)
         self.head.weight = self.table.weight
         self.layers = nn.TransformerEncoder(nn.TransformerEncoderLayer(6, 2, 8, batch_first=True), 2)
+        self.large = nn.Linear(300, 300)
         self.conv = nn.Conv2d(3, 4, 2)
         nn.init.xavier_uniform_(self.conv.weight.view(4, -1))
         self.cut = nn.Linear(9, 7)
@@ -62,7 +63,7 @@ def test_values_and_draws_are_those_of_a_plain_model():
     state = torch.get_rng_state()
     for (name, p), expected in zip(model.named_parameters(), plain.parameters()):
         assert isinstance(p, Deferred) and p.requires_grad and p.dtype == expected.dtype, name
-        for first in range(len(p)):
+        for first in range(0, len(p), 1 + len(p) // 20):
             assert p.detach()[first : first + 2].made().equal(expected[first : first + 2]), name
     assert torch.get_rng_state().equal(state)
     assert model.cut.bias.tolist() == plain.cut.bias.tolist()

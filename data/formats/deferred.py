@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import mmap
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
@@ -76,7 +77,7 @@ class Deferred(Tensor):
 
     def made(self) -> Tensor:
         """A plain tensor with these values."""
-        flat = torch.empty(self._span(), dtype=self.dtype, device="cpu")
+        flat = _scratch(self._span(), self.dtype)
         self.source.fill(flat, int(self.storage_offset()))
         return flat.as_strided(self.shape, self.stride())
 
@@ -117,6 +118,13 @@ class Deferred(Tensor):
         return array
 
 
+def _scratch(count: int, dtype: torch.dtype) -> Tensor:
+    """Large ones are pages of their own. On the heap, small allocations would split them and keep them from reuse."""
+    if count < 1 << 16:
+        return torch.empty(count, dtype=dtype, device="cpu")
+    return torch.frombuffer(mmap.mmap(-1, count * dtype.itemsize, access=mmap.ACCESS_COPY), dtype=dtype)
+
+
 def _made(tree: Any) -> Any:
     return tree_map_only(Deferred, Deferred.made, tree)
 
@@ -142,7 +150,7 @@ def _present_values(tensor: Deferred) -> Fill:
         return _part_of(frozen.made)
 
     def fill(out: Tensor, first: int) -> None:
-        own = out if out.dtype == frozen.dtype else torch.empty_like(out, dtype=frozen.dtype)
+        own = out if out.dtype == frozen.dtype else _scratch(len(out), frozen.dtype)
         frozen.source.fill(own, int(frozen.storage_offset()) + first)
         out.copy_(own)
 
@@ -187,22 +195,32 @@ def _note_change(target: Deferred, op: Any, args: Any, kwargs: dict[str, Any]) -
 
 def _repeating(op: Any, target: Deferred, before: Fill | None, args: Any, kwargs: dict[str, Any]) -> Fill:
     """The values of the target's span after `op`, which runs anew whenever some are wanted."""
-    args, kwargs = tree_map_only(Tensor, torch.clone, (args, kwargs))  # they may change later
+    args, kwargs = tree_map_only(Tensor, _snapshot, (args, kwargs))
     shape, strides, start, span = target.shape, target.stride(), int(target.storage_offset()), target._span()
     dtype = target.dtype
+    is_random = torch.Tag.nondeterministic_seeded in op.tags
+    state = (kwargs.get("generator") or torch.default_generator).get_state() if is_random else None
 
-    def run(**options: Any) -> Tensor:
-        flat = torch.empty(span, dtype=dtype, device="cpu")
+    def run(flat: Tensor, **options: Any) -> None:
         if before:
             before(flat, start)
         op(flat.as_strided(shape, strides), *_made(args), **{**_made(kwargs), **options})
-        return flat
 
-    if torch.Tag.nondeterministic_seeded not in op.tags:
-        return _part_of(run)
-    state = (kwargs.get("generator") or torch.default_generator).get_state()
-    run()  # moves the generator on
-    return _part_of(lambda: run(generator=torch.Generator().set_state(state)))
+    def fill(out: Tensor, first: int) -> None:
+        flat = out if len(out) == span else _scratch(span, dtype)
+        run(flat, **({} if state is None else {"generator": torch.Generator().set_state(state)}))
+        if flat is not out:
+            out.copy_(flat[first : first + len(out)])
+
+    if is_random:
+        run(_scratch(span, dtype))  # moves the generator on
+    return fill
+
+
+def _snapshot(tensor: Tensor) -> Tensor:
+    """A copy, since an argument may change later. One that is broadcast stays as small as it is."""
+    distinct = tensor[tuple(slice(None) if step else slice(1) for step in tensor.stride())]
+    return distinct.clone().expand(tensor.shape)
 
 
 def _spliced(outer: Fill, inner: Fill, start: int, stop: int) -> Fill:
