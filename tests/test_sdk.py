@@ -21,6 +21,7 @@ ON_TORCH = [  # parts of the names of the tests that are run there without the s
 SELECTIONS = {
     "ipu": ["mae/test_mae_ipu.py"],
     "edits": ["mae/test_mae_edits.py", "-k", "on_ipus"],
+    "answers": ["mae/test_mae_answers.py", "-k", "holds_out_a_share or scores_from_the_file or is_silent"],
     "torch": [
         *["test_promises.py", "test_command_line.py", "test_edits.py", "mae/test_mae.py"],
         *["-k", " or ".join(ON_TORCH)],

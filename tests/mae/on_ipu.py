@@ -1,6 +1,7 @@
 """Runs the MAE recipe's demo against the stand-in for PopTorch in tests/ipu_double."""
 
 import functools
+import multiprocessing
 import os
 import sys
 
@@ -12,6 +13,7 @@ DOUBLE = str(ROOT / "tests" / "ipu_double")
 def install_double(report, then=None):
     sys.path.insert(0, DOUBLE)
     os.environ["POPTORCH_DOUBLE_REPORT"] = str(report)
+    multiprocessing.set_forkserver_preload([])  # the loader's child needs none of the harness's imports
     if then:
         then()
 
