@@ -1176,7 +1176,7 @@ def export(cfg: Config) -> None:
 
 
 def model_card(model: Flamingo | Grounded, cfg: Config) -> dict[str, Any]:
-    """What an export says of itself."""
+    """What an export says of itself, as arguments of `exports.write`."""
     vision = model.vision
     mean, std = ([round(value / 255, 6) for value in part.flatten().tolist()] for part in (vision.mean, vision.std))
     is_grounded = isinstance(model, Grounded)
@@ -1191,6 +1191,7 @@ def model_card(model: Flamingo | Grounded, cfg: Config) -> dict[str, Any]:
         "summary": summary,
         "preprocessing": {"size": vision.size, "resize": fitting, "mean": mean, "std": std},
         "prompt_format": prompt_format,
+        "without_weights": ["tokenizer_path"],
         "usage": covlm.USAGE if is_grounded else original.USAGE,
     }
 
@@ -1407,7 +1408,7 @@ def packed_attention(
 
 
 class MptAttention(nn.Module):
-    """Takes the place of transformers' own, which ignores MPT-1B's norms and slopes, and keeps its scores in memory."""
+    """In place of transformers' own, which lacks MPT-1B's norms and slopes and stores its scores for backward."""
 
     def __init__(self, config: Any, number: int) -> None:
         super().__init__()
@@ -1494,9 +1495,9 @@ def load_language_model(
 
     name = cfg.tokenizer_path or cfg.lm_path
     options: dict[str, Any] = hub_options(cfg)
-    if mpt_config and name == cfg.lm_path:  # or the tokenizer would read its config again, perhaps by its own code
-        options.update(config=mpt_config, trust_remote_code=False)
     with blame("tokenizer_path" if cfg.tokenizer_path else "lm_path"), weights.loading(name):
+        if mpt_config and mpt.is_mpt(name, cfg.offline):  # or it would read that config, perhaps by the folder's code
+            options.update(config=mpt_config, trust_remote_code=False)
         if cfg.dry_run and not made_up.has_tokenizer(name, cfg.offline):
             vocabulary = add_tokens(made_up.tokenizer(lm.get_input_embeddings().num_embeddings))
         else:

@@ -41,14 +41,26 @@ COMPUTED: dict[str, list[Any]] = {  # the values that are computed here. A confi
 }
 
 
+def _stated(name: str, offline: bool) -> dict[str, Any]:
+    """A folder's or hub name's config.json as it stands; empty if it has none."""
+    from transformers import PreTrainedConfig
+
+    stated, _ = PreTrainedConfig.get_config_dict(name, local_files_only=offline)
+    return stated
+
+
+def is_mpt(name: str, offline: bool) -> bool:
+    return _stated(name, offline).get("model_type") in KINDS
+
+
 def config_of(name: str, offline: bool) -> Any:
     """transformers' MptConfig for a folder or hub name; None for another kind of model.
 
     It has two more attributes: `alibi_steps`, over which the slopes fall, and `their_names`, for modules of its files.
     """
-    from transformers import MptConfig, PreTrainedConfig
+    from transformers import MptConfig
 
-    stated, _ = PreTrainedConfig.get_config_dict(name, local_files_only=offline)
+    stated = _stated(name, offline)
     if stated.get("model_type") not in KINDS:
         return None
     settings = {**stated, **(stated.get("ffn_config") or {}), **(stated.get("attn_config") or {})}

@@ -249,13 +249,10 @@ class RowBuilder:
 
     def shown(self, rows: Rows) -> looks.Look:
         marks = self.writer.marks
-        tokenizer = marks.tokenizer
-        opening = tokenizer.decode([marks.image])
-        patches = tokenizer.decode([marks.slot]) * self.writer.patches
-        ids, is_target = looks.first_row(rows)
-        example = looks.marked(marks, ids, is_target).replace(
-            opening + patches, f"{opening}({self.writer.patches} patches)"
-        )
+        opening = marks.tokenizer.decode([marks.image])
+        slots = marks.tokenizer.decode([marks.slot]) * self.writer.patches
+        example = looks.marked(marks, *looks.first_row(rows))
+        example = example.replace(opening + slots, f"{opening}({self.writer.patches} patches)")
 
         flat = rows.ids.flatten().tolist()
         texts = []

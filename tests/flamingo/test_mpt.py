@@ -1,6 +1,7 @@
 """MPT-1B's and MPT-7B's folders, a pass for each stream where rows are padded, and logits in low precision."""
 
 import json
+import shutil
 
 import harness
 import numpy as np
@@ -110,7 +111,8 @@ def test_an_mpt_that_would_be_computed_wrongly_is_refused(tmp_path, setting, wor
 
 def test_mpt_1b_trains_decodes_and_exports(tmp_path):
     write_mosaic_gpt(tmp_path / "lm")
-    flags = f"--lm_path {tmp_path}/lm --steps 3 --pile_shards {DEMO}/shards/text/train --pile_freq 2"
+    flags = f"--lm_path {tmp_path}/lm --tokenizer_path {tmp_path}/lm --steps 3"
+    flags += f" --pile_shards {DEMO}/shards/text/train --pile_freq 2"
     recipe = harness.RECIPES["flamingo"]
     harness.demo(recipe, tmp_path / "one", flags).succeeds()
     harness.demo(recipe, tmp_path / "two", f"{flags} --parallel fsdp --gradient_checkpointing", ranks=2).succeeds()
@@ -123,6 +125,11 @@ def test_mpt_1b_trains_decodes_and_exports(tmp_path):
         for path in ("one", "one/export/checkpoint.pt")
     )
     assert all(torch.equal(run[name], exported[name]) for name in run if not name.startswith("lm."))
+
+    inputs = sorted((DEMO / "val").iterdir())[:2]
+    expected = flamingo.from_pretrained(tmp_path / "one", "cpu").predict(inputs)
+    shutil.rmtree(tmp_path / "lm")
+    assert flamingo.from_pretrained(tmp_path / "one/export", "cpu", trust_remote_code=True).predict(inputs) == expected
 
 
 # A pass for each stream
