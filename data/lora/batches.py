@@ -20,7 +20,7 @@ from torch import Tensor
 from ..batching import sources
 from ..batching.order import Order, Tally
 from ..batching.packing import Runs, join
-from ..console import say
+from ..console import say, track
 from ..errors import UserError, blame
 from ..formats import columns, conversations, delimited, files, notes, plain, tables, weights
 from ..formats.records import Record
@@ -198,7 +198,8 @@ def _tokenize(source: Source | Side, encoder: Encoder, folder: Path) -> None:
     said_before: dict[str, list[str]] = {}  # by the shared reader, which repeats its own remarks
     count = start = largest = 0
     with open(folder / "tokens", "wb") as tokens, open(folder / "index", "wb") as index:
-        for pair, context, completion in encoded(_noting(source.pairs(), said_before), encoder):
+        pairs = track(_noting(source.pairs(), said_before), f"tokenizing {source.url}")
+        for pair, context, completion in encoded(pairs, encoder):
             ids = np.array(context + completion, "<i4")
             place, _, line = pair.where.rpartition(" ")
             entry = np.array([start, len(context), len(ids), int(line) if line.isdigit() else 0], "<i8")
