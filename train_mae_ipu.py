@@ -769,12 +769,12 @@ def answerers(cfg: Config, device: torch.device) -> tuple[answers.Answerer | Non
 
     def embed(pixels: Tensor) -> Tensor:
         with common.autocast(cfg.precision, device):
-            return model.features(pixels).float()  # (B, D)
+            return torch.cat([model.features(piece) for piece in evals.in_pieces(pixels, cfg)]).float()  # (B, D)
 
     def answer(pixels: Tensor) -> list[dict[str, Any]]:
         assert isinstance(model, Classifier)
         with common.autocast(cfg.precision, device):
-            return classify(model, pixels, cfg)
+            return [row for piece in evals.in_pieces(pixels, cfg) for row in classify(model, piece, cfg)]
 
     answerer = None if cfg.task == "pretrain" else evals.answerer(answer, model, cfg)
     return answerer, evals.answerer(embed, model, cfg)

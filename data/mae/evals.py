@@ -28,6 +28,8 @@ from .samples import NO_LABEL
 NEIGHBOURS = 20
 VOTE_TEMPERATURE = 0.07
 
+VALUES_A_THREAD = 700_000  # tokens * width in a pass on a CPU: four images of ViT-B
+
 
 def with_held_out(data: Data, cfg: AnyConfig) -> Data:
     """For --mode eval: if there are no held-out images, the training images take their place."""
@@ -172,6 +174,14 @@ def answerer(answer: Callable[[Tensor], Any], model: nn.Module, cfg: AnyConfig) 
     """For --inputs. `answer` gets uint8 (B, S, S, 3), cropped as for an evaluation."""
     read = functools.partial(_cropped, size=cfg.input_size, share=centre_share(cfg))
     return answers.Answerer(read, answer, cfg.eval_batch_size, model, sources.IMAGES, _stacked)
+
+
+def in_pieces(pixels: Tensor, cfg: AnyConfig) -> Sequence[Tensor]:
+    """A CPU answers faster when a pass's tensors are small enough to be reused. A GPU takes the whole batch."""
+    if pixels.device.type != "cpu":
+        return [pixels]
+    values_an_image = (cfg.input_size // cfg.patch_size) ** 2 * cfg.width
+    return pixels.split(max(1, torch.get_num_threads() * VALUES_A_THREAD // values_an_image))
 
 
 def answer_rows(guesses: Tensor, chances: Tensor, names: Sequence[str]) -> list[dict[str, Any]]:

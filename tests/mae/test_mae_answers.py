@@ -20,7 +20,7 @@ from data.batching.order import generator
 from data.errors import UserError
 from data.formats import weights
 from data.formats.shards import write_shards
-from data.mae import confusion, export, watch
+from data.mae import confusion, evals, export, watch
 from data.mae.demo import DEMO
 
 MAE = RECIPES["mae"]
@@ -284,6 +284,15 @@ def exported(flags):
             tensor += 0.3 * (torch.rand_like(tensor) if name.endswith("running_var") else torch.randn_like(tensor))
     export.write("export", model.state_dict(), cfg, step=None)
     return recipe.from_pretrained("export", "cpu")
+
+
+def test_a_batch_in_pieces_gives_the_same_answers(monkeypatch):
+    paint("photos", each=2)
+    model = exported("--task probe")
+    whole = model.predict("photos")
+    monkeypatch.setattr(evals, "VALUES_A_THREAD", 1)
+    for row, expected in zip(model.predict("photos"), whole):
+        assert row["scores"] == pytest.approx(expected["scores"], abs=2e-4)
 
 
 def assert_the_libraries_give_our_answers(flags, paths):
