@@ -24,6 +24,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import common
 from data.batching import wording
+from data.run import predictor
 
 CUDA = torch.device("cuda", 0)
 CARD = SimpleNamespace(name="NVIDIA H100 80GB HBM3", major=9, minor=0, total_memory=80 << 30, multi_processor_count=132)
@@ -285,6 +286,7 @@ def pretending():
         (torch, "is_autocast_enabled", for_the_cpu(torch.is_autocast_enabled)),
         (torch, "get_autocast_dtype", for_the_cpu(torch.get_autocast_dtype)),
         (common, "_pick_device", with_one_gpu(common._pick_device)),
+        (predictor, "_device_named", with_one_gpu(predictor._device_named)),
     ]
     with ExitStack() as stack:
         for owner, name, stand_in in stand_ins:

@@ -1,16 +1,20 @@
 """Every recipe with `--device cuda` on the pretend device: no tensor in the wrong place, and no needless wait."""
 
 import copy
+import importlib
 import json
 import shutil
 from collections import Counter
 from typing import NamedTuple
 
+import answering
 import pretend_cuda
 import pytest
 import torch
 import torch.nn.functional as F
 from harness import RECIPES, Job, column, demo, edited, evaluation
+from PIL import Image
+from safetensors.torch import load_file
 from torch import nn
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -91,7 +95,8 @@ class Case(NamedTuple):
     recipe: str
     flags: str = ""
     waits: dict = ONE_WAIT  # of each update
-    modes: tuple = ("eval", "sample")  # each with its flags
+    answers: tuple = ("predict",)  # modes, each with its flags
+    columns: tuple = ("image",)  # of their inputs
 
 
 def thorough(*args, **options):
@@ -99,18 +104,18 @@ def thorough(*args, **options):
 
 
 CASES = [
-    Case("lora"),
+    Case("lora", columns=("context",)),
     Case("flamingo"),
     Case("grounded"),
-    Case("mae"),
-    Case("xvlm", waits=NEGATIVES),
-    thorough("mae", "--task finetune"),
+    Case("mae", answers=("embed",)),
+    Case("xvlm", waits=NEGATIVES, answers=("embed", "predict --text red")),
+    thorough("mae", "--task finetune", answers=("predict", "embed")),
     thorough("mae", "--task probe"),
-    thorough("xvlm", "--task itr_coco --init {pretrained}", NEGATIVES),
-    thorough("xvlm", "--task vqa --init {pretrained}"),
-    thorough("xvlm", "--task nlvr --load_ckpt_from {pretrained}"),
-    thorough("xvlm", "--task refcoco_weakly --init {pretrained}", NEGATIVES),
-    thorough("xvlm", "--task refcoco_bbox --load_ckpt_from {pretrained}"),
+    thorough("xvlm", "--task itr_coco --init {pretrained}", NEGATIVES, answers=("predict --text red",)),
+    thorough("xvlm", "--task vqa --init {pretrained}", columns=("image", "question")),
+    thorough("xvlm", "--task nlvr --load_ckpt_from {pretrained}", columns=("images", "sentence")),
+    thorough("xvlm", "--task refcoco_weakly --init {pretrained}", NEGATIVES, columns=("image", "text")),
+    thorough("xvlm", "--task refcoco_bbox --load_ckpt_from {pretrained}", columns=("image", "text")),
     thorough("xvlm", "--task coco_captioning --init {pretrained} --max_length 8"),
 ]
 TRAINING = "--device cuda --steps 3 --save_every 0 --eval_every 0 --eval_samples 3"
@@ -131,6 +136,15 @@ def by_function(waits):
     return counts
 
 
+def write_inputs(folder, columns):
+    """A table of two rows."""
+    Image.new("RGB", (40, 30), "red").save(folder / "red.png")
+    cells = {"image": "red.png", "images": ["red.png", "red.png"]}
+    row = {name: cells.get(name, "a red circle") for name in columns}
+    (folder / "inputs.jsonl").write_text(f"{json.dumps(row)}\n" * 2)
+    return folder / "inputs.jsonl"
+
+
 @pytest.mark.parametrize("case", CASES, ids=lambda case: "-".join([case.recipe, *case.flags.split()[1:2]]))
 def test_a_recipe_runs_on_the_device_and_waits_only_where_it_must(case, unbroken, tmp_path):
     recipe, run = RECIPES[case.recipe], tmp_path / "run"
@@ -146,10 +160,20 @@ def test_a_recipe_runs_on_the_device_and_waits_only_where_it_must(case, unbroken
     scores = evaluation(run)
     (run / "eval.json").unlink()
     shutil.rmtree(stage / "samples")
-    for mode in case.modes:
+    for mode in ("eval", "sample"):
         flags = f"--device cuda --out_dir {run} --mode {mode}"
         Job(recipe.module, *flags.split(), patch=pretend_cuda.patch()).succeeds()
     assert evaluation(run) == pytest.approx(scores, abs=1e-6) and list((stage / "samples").iterdir())
+
+    inputs = write_inputs(tmp_path, case.columns)
+    for mode, *flags in map(str.split, case.answers):
+        output = tmp_path / ("vectors.safetensors" if mode == "embed" else "answers.jsonl")
+        flags = ["--device", "cuda", *flags]
+        answering.predict(recipe, run, inputs, output, flags, mode, patch=pretend_cuda.patch()).succeeds()
+        if mode == "embed":
+            assert load_file(output)["embeddings"].norm(dim=1).gt(0).tolist() == [True, True]
+        else:
+            assert {"prediction" in row for row in answering.read(output)} == {True}, output.read_text()
 
 
 @pytest.mark.thorough
@@ -158,6 +182,20 @@ def test_resuming_with_accumulation_recomputation_and_fp16(recipe, tmp_path):
     train(recipe, tmp_path / "run", f"{flags} --steps 1")
     job, _ = train(recipe, tmp_path / "run", flags)
     assert "after update 1" in job.output and len(column(tmp_path / "run")) == 3
+
+
+@pytest.mark.thorough
+def test_from_pretrained_takes_the_device(recipe, unbroken):
+    module = importlib.import_module(recipe.module)
+    image = Image.new("RGB", (40, 30), "red")
+    run = unbroken(recipe)
+    with pretend_cuda.pretending():
+        loaded = module.from_pretrained(run)
+        assert all(weight.is_cuda for weight in loaded.model.parameters())
+        if loaded.embedder:
+            assert loaded.embed([image]).is_cpu
+        else:
+            assert "prediction" in loaded.predict(["a prompt" if "lora" in recipe.module else image])[0]
 
 
 def test_faults_planted_in_a_script_are_found(tmp_path):
