@@ -194,3 +194,23 @@ def test_ranks_that_wait_for_a_dead_one_are_ended(cluster, tmp_path, monkeypatch
     job = Submitted(cluster, tmp_path / "log", f"mae --preset demo --device cpu --out_dir {tmp_path / 'run'}")
     job.reaches("FAILED")
     assert "task 1: Exited with exit code 3" in job.output and job.field("Restarts") == ["0"], job.output
+
+
+def test_the_task_that_has_its_arrays_id_requeues_itself_alone(cluster, tmp_path, monkeypatch):
+    (tmp_path / "bin").mkdir()
+    (tmp_path / "bin" / "python").write_text(
+        f"""#!/bin/sh
+        touch {tmp_path}/started-$SLURM_ARRAY_TASK_ID
+        until [ -e "$NANORECIPES_STOP_FILE" ]; do sleep 0.1; done
+        touch "$NANORECIPES_UNFINISHED_FILE"
+        """
+    )
+    (tmp_path / "bin" / "python").chmod(0o755)
+    monkeypatch.setitem(cluster.environment, "VENV", str(tmp_path))
+    array = Submitted(cluster, tmp_path / "log", "mae", "sweep.sbatch", "--array 0-1")
+    until(lambda: len(list(tmp_path.glob("started-*"))) == 2, array.explain)
+    assert dict(zip(array.field("ArrayTaskId"), array.field("JobId")))["1"] == array.id
+    cluster(f"scancel --batch --signal USR1 {array.id}_1")
+    until(lambda: "PENDING" in array.field("JobState"), array.explain)
+    assert dict(zip(array.field("ArrayTaskId"), array.field("Restarts"))) == {"0": "0", "1": "1"}
+    cluster(f"scancel {array.id}")
