@@ -89,6 +89,7 @@ def test_weights_gradients_and_moments_follow_a_move():
 
 ONE_WAIT = {"common.py:agree": 1}  # by file and function
 NEGATIVES = {**ONE_WAIT, "train_xvlm.py:negative_chances": 1}  # the host draws the hard negatives
+AT_THE_START = ("watch.py", "loader.py:to_device")  # the host reads the first words, and draws the first batch
 
 
 class Case(NamedTuple):
@@ -153,8 +154,8 @@ def test_a_recipe_runs_on_the_device_and_waits_only_where_it_must(case, unbroken
     stage = run / "finetune" if (run / "finetune").exists() else run
     assert "1 x cuda in bf16" in job.output and None not in column(stage) and (run / "DONE").exists()
     assert set(column(stage, "peak_memory")) == {pretend_cuda.PEAK_MEMORY} and column(stage, "mfu")[-1] > 0
-    *first, last = updates  # in the first ones the host also reads the words, to warn of unsuitable ones
-    first = [{line: count for line, count in waits.items() if not line.startswith("watch.py")} for waits in first]
+    *first, last = updates
+    first = [{line: count for line, count in waits.items() if not line.startswith(AT_THE_START)} for waits in first]
     assert first and all(by_function(waits) == case.waits for waits in [*first, last]), json.dumps(updates, indent=1)
 
     scores = evaluation(run)
