@@ -3,7 +3,6 @@
     python train_xvlm.py                                                     # the demo; add --task for any other task
     python train_xvlm.py --task retrieval --preset small --train_data photos/ --val_fraction 0.1 --out_dir runs/mine
     python train_xvlm.py --mode predict --init runs/mine --inputs photos/ --text 'a dog on a beach' --output best.jsonl
-    torchrun --nproc_per_node 8 train_xvlm.py --preset 4m --train_file images/ --train_file_regions regions/
 
 A vision tower encodes each image. The lower half of a BERT encodes each text, and its upper half, the fusion layers,
 also looks at a view: an image, or one region of it. Pre-training learns to tell which texts and views belong together,
@@ -58,7 +57,7 @@ if TYPE_CHECKING or not __package__:  # a plain file in a clone
     from data.xvlm.batches import Batch, Request, Source, Stream
     from data.xvlm.entries import IMAGE_OR_TEXT, Entries, Own, for_embedding, open_own
     from data.xvlm.evals import Shortlist, Split
-    from data.xvlm.previews import FirstBatches
+    from data.xvlm.previews import show_first_batches
     from data.xvlm.samples import Reader
     from data.xvlm.towers import Parts
     from data.xvlm.watch import Watch
@@ -81,7 +80,7 @@ else:  # installed as nanorecipes
     from .data.xvlm.batches import Batch, Request, Source, Stream
     from .data.xvlm.entries import IMAGE_OR_TEXT, Entries, Own, for_embedding, open_own
     from .data.xvlm.evals import Shortlist, Split
-    from .data.xvlm.previews import FirstBatches
+    from .data.xvlm.previews import show_first_batches
     from .data.xvlm.samples import Reader
     from .data.xvlm.towers import Parts
     from .data.xvlm.watch import Watch
@@ -598,15 +597,15 @@ def train(cfg: Config, device: torch.device, stop: common.StopRequest) -> bool:
 
     validation = None
     watch = Watch(cfg, model.vocabulary, plan.table)  # for texts from which nothing could be learnt
-    first_batches = FirstBatches(cfg.out_dir, model.vocabulary, plan.table, progress.step)
     requests = plan.requests(progress.step, progress.positions)
     loading = loader.updates(batches.Training(sources), requests, plan.accumulation, cfg.workers, device)
     with common.Log(cfg, progress, plan.old_names) as log, loading as updates:
+        if progress.step == 0:
+            common.on_rank_0(lambda: show_first_batches(sources, plan.first_requests(), model.vocabulary, cfg.out_dir))
         for step in range(progress.step, plan.steps):
             rows = {}
             for stream in plan.streams(step):  # each has an update of its own; the MAIN one comes last
                 micro_batches, tallies = log.wait_for(updates)  # tallies count the samples read, cut or skipped
-                first_batches.show(stream, micro_batches[0], common.on_rank_0)
                 watch.read(stream, micro_batches)
                 common.seed_step(cfg.seed, plan.update_number(step, stream))
                 counts = common.count_over_ranks([model.counts(batch) for batch in micro_batches], device)
@@ -1668,10 +1667,18 @@ class Plan:
             for stream in self.streams(step):
                 position = positions.get(self.names[stream], 0)
                 for part in range(self.accumulation):
-                    yield self.request(stream, position, part)
+                    yield self._request(stream, position, part)
                 positions = self.advance(positions, stream)
 
-    def request(self, stream: int, position: int, part: int) -> Request:
+    def first_requests(self) -> list[Request]:
+        """For each stream, this rank's first pass."""
+        return [self._request(stream, 0, 0) for stream in range(len(self.table))]
+
+    def largest_request(self, stream: int) -> Request:
+        """Where the groups do not divide evenly, the last pass has the most."""
+        return self._request(stream, 0, self.accumulation - 1)
+
+    def _request(self, stream: int, position: int, part: int) -> Request:
         """This rank's pass number `part` in the update that starts at `position` of a stream."""
         edges = [position + self.taken(stream) * group // self.groups for group in range(self.groups + 1)]
         my_groups = loader.my_share(0, self.groups, part, self.accumulation)
@@ -1847,7 +1854,7 @@ def rehearsal(cfg: Config) -> costs.Rehearsal:
         sources[MAIN].noise = model.draws_for_a_row()
     is_length_known = cfg.steps or cfg.train_dataset_size
     plan = Plan(cfg, sources)
-    requests = [plan.request(stream, 0, plan.accumulation - 1) for stream in range(len(sources))]
+    requests = [plan.largest_request(stream) for stream in range(len(sources))]
     passes = [batch for batch, _ in map(batches.Training(sources), requests)]
 
     def losses(batch: Batch) -> dict[str, common.Term]:

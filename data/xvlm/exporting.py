@@ -22,6 +22,7 @@ USAGE = f"""## In the original X-VLM
 `{WEIGHTS}` is a checkpoint of this task's model, for `--checkpoint`. `vision.json` and `text/config.json` have the
 towers' sizes."""
 OTHER_POOLING = """
+
 **Contrast reads a text as the mean of its tokens here.** The original reads `text_embeds[:, 0, :]` in `get_features`;
 make that the mean over the tokens that are no padding, or it will compute other features."""
 

@@ -6,17 +6,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import torch
 from PIL import Image
 
 from .. import boxes
-from ..batching import loader
 from ..batching.packing import Ragged
-from ..batching.sources import OnRank0
 from ..console import say
 from ..formats import files
 from ..run import pictures
-from .batches import Batch, Stream
+from .batches import Batch, Request, Source, Training
 from .wordpieces import Vocabulary
 
 SHOWN = 24  # rows
@@ -72,21 +69,14 @@ def picture(batch: Batch, vocabulary: Vocabulary) -> bytes:
     return pictures.first_batch(shown, texts, found)
 
 
-class FirstBatches:
-    """Shows the first batch of each stream, in a run that is not resumed."""
-
-    def __init__(self, out_dir: str, vocabulary: Vocabulary, streams: Sequence[Stream], step: int) -> None:
-        self.folder = files.join(out_dir, "samples")
-        self.vocabulary = vocabulary
-        self.waiting = dict(enumerate(streams)) if step == 0 else {}
-
-    def show(self, number: int, batch: Batch, on_rank_0: OnRank0) -> None:
-        if stream := self.waiting.pop(number, None):
-            on_rank_0(lambda: self._show(loader.to_device(batch, torch.device("cpu")), stream.name if number else ""))
-
-    def _show(self, batch: Batch, name: str) -> None:
-        """`name` is that of any stream but the first."""
-        url = files.join(self.folder, pictures.FIRST_BATCH.replace(".", f"_{name}." if name else "."))
-        files.write_bytes(url, picture(batch, self.vocabulary))
+def show_first_batches(
+    sources: Sequence[Source], requests: Sequence[Request], vocabulary: Vocabulary, out_dir: str
+) -> None:
+    """For one rank. `requests` has the first pass of each stream."""
+    for source, request in zip(sources, requests):
+        batch, _ = Training(sources)(request)
+        name = source.flag.removeprefix("train_file_") if request.stream else ""
+        url = files.join(out_dir, "samples", pictures.FIRST_BATCH.replace(".", f"_{name}." if name else "."))
+        files.write_bytes(url, picture(batch, vocabulary))
         label = f"an example of {name}" if name else "an example"
-        say(f"{label}, with its batch in {url}: {example(batch, self.vocabulary)}")
+        say(f"{label}, with its batch in {url}: {example(batch, vocabulary)}")

@@ -6,6 +6,7 @@ import shutil
 
 import answering
 import numpy as np
+import pretend_cuda
 import pytest
 import safetensors.torch
 import torch
@@ -164,6 +165,15 @@ def test_one_text_is_asked_of_every_image_of_a_folder(trained, tmp_path):
     expected = [{"image": row["image"], "prediction": row["prediction"]} for row in asked]
     assert answering.read(tmp_path / "rows.jsonl") == model.predict(paths, text="the cross") == expected
     assert model.predict(paths, text="green") != expected
+
+
+@pytest.mark.parametrize("task", every(["retrieval", "vqa", "captioning", "nlvr", "grounding", "refcoco_weakly"]))
+def test_on_a_pretended_gpu_the_answers_are_those_of_the_cpu(trained, tmp_path, task):
+    run, inputs = trained(task)
+    texts = TEXTS if task == "retrieval" else []
+    flags = ["--device", "cuda", "--precision", "fp32", "--text", *texts]
+    answering.predict(XVLM, run, inputs, tmp_path / "rows.jsonl", flags, patch=pretend_cuda.patch()).succeeds()
+    assert answering.read(tmp_path / "rows.jsonl") == recipe.from_pretrained(run, "cpu").predict(inputs, texts)
 
 
 def test_a_killed_prediction_ends_with_the_same_file(trained, tmp_path):
