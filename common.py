@@ -55,6 +55,7 @@ if TYPE_CHECKING or not __package__:  # a plain file in a clone
         mishaps,
         precision as low_precision,
     )
+    from data.run.comparison import Comparison
     from data.run.fields import AnyConfig
     from data.run.pace import Pace
 else:  # installed as nanorecipes
@@ -78,6 +79,7 @@ else:  # installed as nanorecipes
         mishaps,
         precision as low_precision,
     )
+    from .data.run.comparison import Comparison
     from .data.run.fields import AnyConfig
     from .data.run.pace import Pace
 
@@ -494,8 +496,6 @@ def summary(model: nn.Module, cfg: AnyConfig, hardware: str | torch.device) -> s
 # ---------------------------------------------------------------------------------------------------------------------
 # The check of low precision
 
-COMPARED_OF_EACH_WEIGHT = 1 << 16  # numbers of its gradient
-
 
 class Trial(NamedTuple):
     """What shows whether a model works in bf16 or fp16: the gradients of a few rows, beside those in fp32."""
@@ -513,11 +513,15 @@ def _choose_fp32_parts(model: nn.Module, trial: Trial, cfg: AnyConfig, device: t
         return
     if cfg.keep_fp32 == "auto":
         cfg.keep_fp32 = _stored_choice(trial.start, cfg) or _check_precision(model, trial, cfg, device)
-    low_precision.keep_in_fp32(low_precision.modules_named(cfg.keep_fp32, trial.parts))
-    if cfg.keep_fp32 == "all":
-        cfg.precision = "fp32"
+    _keep_fp32_parts(trial.parts, cfg)
     if cfg.keep_fp32 != "none":
         torch.backends.cuda.matmul.allow_tf32 = False
+
+
+def _keep_fp32_parts(parts: Mapping[str, Sequence[nn.Module]], cfg: AnyConfig) -> None:
+    low_precision.keep_in_fp32(low_precision.modules_named(cfg.keep_fp32, parts))
+    if cfg.keep_fp32 == "all":
+        cfg.precision = "fp32"
 
 
 def _stored_choice(start: Start, cfg: AnyConfig) -> str:
@@ -532,66 +536,23 @@ def _stored_choice(start: Start, cfg: AnyConfig) -> str:
 
 
 def _check_precision(model: nn.Module, trial: Trial, cfg: AnyConfig, device: torch.device) -> str:
-    """The least that must stay in fp32 for the loss and the gradients to follow fp32's."""
-    low = "TF32" if cfg.precision == "fp32" else cfg.precision
     if not _is_sharded(model):
         needed = costs.bytes_of([*model.parameters(), *trained(model).values()])
         if any(gather([needed > 0.9 * meters.capacity(device)])):
-            say(f"warning: {low} is not checked, since the model does not fit the device in fp32")
+            say(f"warning: {cfg.precision} is not checked, since the model does not fit the device in fp32")
             return "none"
         model.to(device)
     batch = loader.to_device(trial.rows(), device)
-    with low_precision.tf32(False):
-        true_loss, true = _trial_gradient(model, trial, batch, "fp32", device)
 
-    def likeness(choice: str) -> low_precision.Likeness:
-        modules = low_precision.modules_named(choice, trial.parts)
-        low_precision.keep_in_fp32(modules)
-        with low_precision.tf32(choice == "none"):
-            loss, gradient = _trial_gradient(model, trial, batch, cfg.precision, device)
-        low_precision.keep_in_fp32(modules, False)
-        sums = torch.stack([gradient @ true, gradient @ gradient, true @ true, loss, true_loss])
-        return low_precision.Likeness.of(*sum_over_ranks(sums).tolist())
+    def loss_in(precision: str) -> Tensor:
+        with autocast(precision, device):
+            return _total(trial.losses(batch) if trial.losses else model(batch, named=True))
 
-    found = likeness("none")
-    if not sum_over_ranks(true.sum() + true_loss).isfinite():  # fp32 is no better, as the first update will say
-        return "none"
-    if found.is_close():
-        say(f"{low} follows fp32 on a few rows ({found})")
-        return "none"
-    some_parts = low_precision.choices(trial.parts)[1:] if cfg.precision != "fp32" else []
-    choice = next((choice for choice in some_parts if likeness(choice).is_close()), "all")
-    say(
-        f"warning: in {low} this model's gradients do not follow those in fp32 ({found}), so "
-        f"{'all of it' if choice == 'all' else f'its part {choice!r}'} runs in fp32. --keep_fp32 none turns this off"
-    )
-    return choice
+    return Comparison(model, trial.parts, loss_in, sum_over_ranks, device).least_in_fp32(cfg.precision)
 
 
-def _trial_gradient(
-    model: nn.Module, trial: Trial, batch: Any, precision: str, device: torch.device
-) -> tuple[Tensor, Tensor]:
-    """(loss, a sample of this rank's gradients). It leaves no trace in the model, nor in the random numbers."""
-    modes = {module: module.training for module in model.modules()}
-    model.eval()  # no dropout, whose masks on a GPU depend on the precision, and no change to BatchNorm's statistics
-    scales = (256.0, 1.0, 1 / 256) if precision == "fp16" else (1.0,)
-    for scale in scales:
-        with torch.random.fork_rng([device] if device.type == "cuda" else []), torch.enable_grad():
-            torch.manual_seed(0)
-            with autocast(precision, device):
-                terms = trial.losses(batch) if trial.losses else model(batch, named=True)
-            loss = weighted_sum(terms, {name: term.total.float() for name, term in terms.items()}).reshape(())
-            if loss.requires_grad:
-                (loss * scale).backward()
-        gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in trained(model).values()]
-        samples = [part.flatten()[:: 1 + part.numel() // COMPARED_OF_EACH_WEIGHT] for part in _local_parts(gradients)]
-        gradient = torch.cat([loss.new_zeros(1), *samples]).detach() / scale
-        model.zero_grad()
-        if sum_over_ranks(gradient.sum()).isfinite():
-            break
-    for module, was_training in modes.items():
-        module.training = was_training
-    return loss.detach(), gradient
+def _total(terms: Mapping[str, Term]) -> Tensor:
+    return weighted_sum(terms, {name: term.total.float() for name, term in terms.items()})
 
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -621,6 +582,8 @@ def rehearsed_costs(rehearsal: costs.Rehearsal, cfg: AnyConfig, ranks: int) -> c
     is_gpu = cfg.device == "auto" or cfg.device.startswith("cuda")
     if cfg.precision == "auto":
         cfg.precision = "bf16" if is_gpu else "fp32"
+    if cfg.keep_fp32 != "auto":  # without weights, there is no telling what the check would find
+        _keep_fp32_parts(rehearsal.parts, cfg)
     low_precision.round_frozen(rehearsal.blocks, cfg.precision)
     costs.hollow_out(rehearsal.model)
     if cfg.gradient_checkpointing:
@@ -629,8 +592,7 @@ def rehearsed_costs(rehearsal: costs.Rehearsal, cfg: AnyConfig, ranks: int) -> c
 
     def loss_of(batch: Any) -> Tensor:
         with autocast(cfg.precision, torch.device("cpu")):
-            terms = rehearsal.losses(batch)
-        return weighted_sum(terms, {name: term.total for name, term in terms.items()})
+            return _total(rehearsal.losses(batch))
 
     return costs.count(rehearsal, loss_of, cfg, ranks, is_gpu)
 

@@ -1834,6 +1834,7 @@ def rehearsal(cfg: Config) -> costs.Rehearsal:
         steps=plan.steps,
         also_saved=model.own_weights(),
         milestone=cfg.skip_delete_pattern,
+        parts=model.parts(),
     )
 
 

@@ -36,6 +36,7 @@ class Rehearsal(NamedTuple):
     also_saved: Iterable[str] = ()  # tensors that checkpoints hold besides the trained ones
     intervals: Sequence[int | None] = ()  # this and `milestone` as for common.Checkpointer
     milestone: int = 0
+    parts: Mapping[str, Sequence[nn.Module]] = {}  # as for common.Trial
 
 
 class Costs(NamedTuple):

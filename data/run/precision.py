@@ -1,12 +1,11 @@
-"""Numbers in 16 bits: which weights are rounded, how a part stays in fp32, and when two gradients count as alike."""
+"""Numbers in 16 bits: which weights are rounded, and how a part of a model stays in fp32."""
 
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -16,40 +15,6 @@ from ..errors import UserError
 T = TypeVar("T")
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-LEAST_COSINE = 0.9
-MOST_NORM_RATIO = 1.25
-MOST_LOSS_GAP = 0.02  # as a share of the loss
-
-
-class Likeness(NamedTuple):
-    """Of a pass in low precision to the same pass in fp32."""
-
-    cosine: float  # between the gradients
-    norm_ratio: float
-    loss_gap: float
-
-    @classmethod
-    def of(cls, product: float, low_squared: float, true_squared: float, low_loss: float, true_loss: float) -> Likeness:
-        """From the gradients' dot product, their squared norms, and the losses."""
-        loss_gap = abs(low_loss - true_loss) / max(abs(true_loss), 1.0)
-        if true_squared == 0:  # nothing trains, or these rows have no target
-            return cls(1.0, 1.0, loss_gap)
-        cosine = product / math.sqrt(low_squared * true_squared) if low_squared else 0.0
-        return cls(cosine, math.sqrt(low_squared / true_squared), loss_gap)
-
-    def is_close(self) -> bool:
-        has_same_size = 1 / MOST_NORM_RATIO <= self.norm_ratio <= MOST_NORM_RATIO
-        return self.cosine >= LEAST_COSINE and has_same_size and self.loss_gap <= MOST_LOSS_GAP
-
-    def __str__(self) -> str:
-        if not all(map(math.isfinite, self)):
-            return "they overflow"
-        return f"cosine {self.cosine:.3f}, {self.norm_ratio:.2f} times the norm, loss off by {self.loss_gap:.1%}"
-
-
-def choices(parts: Mapping[str, Sequence[nn.Module]]) -> list[str]:
-    """Values of --keep_fp32, from the cheapest on: none, each of the parts, and all of them together."""
-    return list(dict.fromkeys(["none", *parts, ",".join(parts) or "none"]))
 
 
 def modules_named(choice: str, parts: Mapping[str, Sequence[nn.Module]]) -> list[nn.Module]:
