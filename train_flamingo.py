@@ -1170,6 +1170,8 @@ def export(cfg: Config) -> None:
     folder = files.join(cfg.out_dir, "export")
     common.on_rank_0(lambda: weights.write(files.join(folder, "checkpoint.pt"), content))
     common.on_rank_0(lambda: text.write_json(files.join(folder, "config.json"), about))
+    if isinstance(model.vision, TransformersTower):
+        cfg.vision_encoder_pretrained = ""  # open_clip's tag, which the model card would list as needed
     step = start.step_score().get("step")
     common.on_rank_0(lambda: exports.write(folder, cfg, "checkpoint.pt", step=step, **model_card(model, cfg)))
     say(f"wrote {folder}/checkpoint.pt")

@@ -216,6 +216,14 @@ def test_boxes_stand_alone_and_score_as_in_the_evaluation(pointer, tmp_path):
     assert max(row["boxes"][0]["box"][2] for row in rows) > shapes.SIZE
 
 
+def test_an_export_with_merged_adapters_gives_the_runs_boxes(photos, tmp_path):
+    run, held_out, _ = train(GROUNDED, tmp_path, rows_of(photos, "expressions"), "--lora --lr 1e-2 --steps 3")
+    Job(GROUNDED.module, "--mode", "export", "--out_dir", run).succeeds()
+    ours, exported = (flamingo.from_pretrained(path, "cpu").predict(held_out) for path in (run, run / "export"))
+    for row, other in zip(ours, exported, strict=True):
+        assert row["boxes"][0]["box"] == pytest.approx(other["boxes"][0]["box"], abs=0.11)
+
+
 @pytest.mark.parametrize("arch", ["captioner", "pointer"])
 def test_a_killed_prediction_ends_with_the_same_file(request, arch, photos, tmp_path):
     run, _, _ = request.getfixturevalue(arch)
