@@ -252,14 +252,20 @@ class Block(nn.Module):
         self.norm2 = nn.LayerNorm(width, cfg.norm_eps)
         self.mlp: Any = nn.ModuleDict({"fc1": linear(width, 4 * width), "fc2": linear(4 * width, width)})
 
-    def forward(self, x: Tensor, skip: int = 0) -> Tensor:
-        """(B, T, D) -> (B, T - skip, D): the first `skip` tokens are attended to, but their output is not computed."""
+    def forward(self, x: Tensor, skip: int = 0, average: bool = False) -> Tensor:
+        """(B, T, D) -> (B, T - skip, D): the first `skip` tokens are attended to, but their output is not computed.
+
+        With `average`, it gives only the mean of the other tokens' outputs, (B, 1, D).
+        """
         q, k, v = self.project(self.norm1(x), skip)
         attended = self.attend(q, k, v).transpose(1, 2).flatten(2)  # (B, T - skip, D)
         if skip:
             x = x[:, skip:]
         x = x + self.sometimes(self.attn.proj(attended))
         hidden = self.gelu(self.mlp.fc1(self.norm2(x)))  # (B, T - skip, 4D)
+        if average:  # all that follows is linear, so the mean may come first
+            x = x.mean(1, keepdim=True)
+            hidden = hidden.mean(1, keepdim=True)
         return x + self.sometimes(self.mlp.fc2(hidden))
 
     def project(self, x: Tensor, skip: int) -> list[Tensor]:
@@ -334,13 +340,17 @@ class Encoder(nn.Module):
         x = x.transpose(2, 3).reshape(len(pixels), self.grid**2, -1)
         return (x - self.mean) / self.std
 
-    def encode(self, patches: Tensor, positions: Tensor) -> Tensor:
+    def encode(self, patches: Tensor, positions: Tensor, wanted: Literal["all", "mean", "class"] = "all") -> Tensor:
+        """Before the final norm: all tokens (B, T, D); or only the patches' mean or the class token, (B, 1, D)."""
         x = self.patch_embed(patches) + positions  # (B, T - 1, D)
         class_token = self.cls_token + self.pos_embed[:, :1]
         x = torch.cat([class_token.expand(len(x), -1, -1), x], 1)
-        for block in self.blocks:
+        *earlier, last = self.blocks
+        for block in earlier:
             x = block(x)
-        return x  # (B, T, D), before the final norm
+        if wanted == "class":  # attention ignores the order, so the class token may stand behind the skipped ones
+            return last(torch.cat([x[:, 1:], x[:, :1]], 1), skip=patches.shape[1])
+        return last(x, skip=1, average=True) if wanted == "mean" else last(x)
 
     def counts(self, pixels: Tensor, given: Tensor) -> dict[str, int]:
         """What a loss term can be a mean over. The arguments are those of `losses`."""
@@ -467,8 +477,8 @@ class Classifier(Encoder):
 
     def features(self, pixels: Tensor) -> Tensor:
         """(B, D): what the head reads, and what --mode embed writes."""
-        x = self.encode(self.patches(pixels), self.pos_embed[:, 1:])  # (B, 1 + L, D)
-        return self.fc_norm(x[:, 1:].mean(1)) if self.global_pool else self.norm(x[:, 0])
+        x = self.encode(self.patches(pixels), self.pos_embed[:, 1:], "mean" if self.global_pool else "class")[:, 0]
+        return self.fc_norm(x) if self.global_pool else self.norm(x)
 
     def logits(self, pixels: Tensor) -> Tensor:
         return self.head(self.features(pixels)).float()  # (B, C)
