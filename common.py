@@ -42,19 +42,8 @@ if TYPE_CHECKING or not __package__:  # a plain file in a clone
     from data.errors import UserError, blame, first_line, some
     from data.formats import deferred, files
     from data.formats.tensorfiles import Stored
-    from data.run import (
-        checkpoints,
-        costs,
-        disk,
-        effects,
-        fields,
-        folders,
-        locks,
-        meters,
-        metrics,
-        mishaps,
-        precision as low_precision,
-    )
+    from data.run import checkpoints, costs, disk, effects, fields, folders, locks, meters, metrics, mishaps
+    from data.run import precision as low_precision
     from data.run.comparison import Comparison
     from data.run.fields import AnyConfig
     from data.run.pace import Pace
@@ -66,19 +55,8 @@ else:  # installed as nanorecipes
     from .data.errors import UserError, blame, first_line, some
     from .data.formats import deferred, files
     from .data.formats.tensorfiles import Stored
-    from .data.run import (
-        checkpoints,
-        costs,
-        disk,
-        effects,
-        fields,
-        folders,
-        locks,
-        meters,
-        metrics,
-        mishaps,
-        precision as low_precision,
-    )
+    from .data.run import checkpoints, costs, disk, effects, fields, folders, locks, meters, metrics, mishaps
+    from .data.run import precision as low_precision
     from .data.run.comparison import Comparison
     from .data.run.fields import AnyConfig
     from .data.run.pace import Pace

@@ -52,31 +52,20 @@ if TYPE_CHECKING or not __package__:  # a plain file in a clone
     from data.batching.packing import Runs
     from data.console import rank, say, world_size
     from data.errors import Rejected, UserError, blame, exit_on_user_error
-    from data.flamingo import (
-        batches,
-        demo,
-        evals,
-        flags as flamingo_flags,
-        made_up,
-        mpt,
-        original,
-        own,
-        prompts as prompting,
-        samples,
-        streams as data_streams,
-    )
+    from data.flamingo import batches, demo, evals, made_up, mpt, original, own, samples
+    from data.flamingo import flags as flamingo_flags
+    from data.flamingo import prompts as prompting
+    from data.flamingo import streams as data_streams
     from data.flamingo.batches import Batch
     from data.flamingo.samples import IMAGE, Vocabulary
     from data.flamingo.streams import BatchBuilder, ModelInput, Stream, StreamKind
     from data.flamingo.watch import Watch
     from data.formats import files, images, text, weights
-    from data.grounded import (
-        demo as grounded_demo,
-        evals as grounded_evals,
-        made_up as made_up_rows,
-        original as covlm,
-        own as grounded_own,
-    )
+    from data.grounded import demo as grounded_demo
+    from data.grounded import evals as grounded_evals
+    from data.grounded import made_up as made_up_rows
+    from data.grounded import original as covlm
+    from data.grounded import own as grounded_own
     from data.grounded.batches import Regions, RowBuilder, Rows, row_builder, squash
     from data.grounded.samples import MAX_BOXES, MAX_OVERLAP, SPEAKERS, Marks, Style
     from data.run import answers, checkpoints, costs, exports, fields, flags, predictor
@@ -89,31 +78,20 @@ else:  # installed as nanorecipes
     from .data.batching.packing import Runs
     from .data.console import rank, say, world_size
     from .data.errors import Rejected, UserError, blame, exit_on_user_error
-    from .data.flamingo import (
-        batches,
-        demo,
-        evals,
-        flags as flamingo_flags,
-        made_up,
-        mpt,
-        original,
-        own,
-        prompts as prompting,
-        samples,
-        streams as data_streams,
-    )
+    from .data.flamingo import batches, demo, evals, made_up, mpt, original, own, samples
+    from .data.flamingo import flags as flamingo_flags
+    from .data.flamingo import prompts as prompting
+    from .data.flamingo import streams as data_streams
     from .data.flamingo.batches import Batch
     from .data.flamingo.samples import IMAGE, Vocabulary
     from .data.flamingo.streams import BatchBuilder, ModelInput, Stream, StreamKind
     from .data.flamingo.watch import Watch
     from .data.formats import files, images, text, weights
-    from .data.grounded import (
-        demo as grounded_demo,
-        evals as grounded_evals,
-        made_up as made_up_rows,
-        original as covlm,
-        own as grounded_own,
-    )
+    from .data.grounded import demo as grounded_demo
+    from .data.grounded import evals as grounded_evals
+    from .data.grounded import made_up as made_up_rows
+    from .data.grounded import original as covlm
+    from .data.grounded import own as grounded_own
     from .data.grounded.batches import Regions, RowBuilder, Rows, row_builder, squash
     from .data.grounded.samples import MAX_BOXES, MAX_OVERLAP, SPEAKERS, Marks, Style
     from .data.run import answers, checkpoints, costs, exports, fields, flags, predictor

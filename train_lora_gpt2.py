@@ -46,7 +46,9 @@ if TYPE_CHECKING or not __package__:  # a plain file in a clone
     from data.console import say, world_size
     from data.errors import UserError, blame, exit_on_user_error
     from data.formats import files, text, weights
-    from data.lora import batches, demo, evals, export as lora_export, flags as lora_flags, original
+    from data.lora import batches, demo, evals, original
+    from data.lora import export as lora_export
+    from data.lora import flags as lora_flags
     from data.lora.batches import Batch
     from data.run import answers, checkpoints, costs, exports, fields, flags, predictor
     from data.run.fields import fixed, option, per_start, pretrained, shape, source
@@ -60,7 +62,9 @@ else:  # installed as nanorecipes
     from .data.console import say, world_size
     from .data.errors import UserError, blame, exit_on_user_error
     from .data.formats import files, text, weights
-    from .data.lora import batches, demo, evals, export as lora_export, flags as lora_flags, original
+    from .data.lora import batches, demo, evals, original
+    from .data.lora import export as lora_export
+    from .data.lora import flags as lora_flags
     from .data.lora.batches import Batch
     from .data.run import answers, checkpoints, costs, exports, fields, flags, predictor
     from .data.run.fields import fixed, option, per_start, pretrained, shape, source

@@ -56,7 +56,9 @@ if TYPE_CHECKING or not __package__:  # a plain file in a clone
     from data.console import rank, say, world_size
     from data.errors import UserError, exit_on_user_error, first_line
     from data.formats import files, vit, weights
-    from data.mae import batches, classes, demo, evals, export as layouts, flags as mae_flags, original, sets, watch
+    from data.mae import batches, classes, demo, evals, original, sets, watch
+    from data.mae import export as layouts
+    from data.mae import flags as mae_flags
     from data.mae.batches import Batch, Data, Views
     from data.run import answers, checkpoints, costs, fields, flags, metrics, pictures, predictor
     from data.run.fields import fixed, inherited, option, per_start, shape, source
@@ -70,7 +72,9 @@ else:  # installed as nanorecipes
     from .data.console import rank, say, world_size
     from .data.errors import UserError, exit_on_user_error, first_line
     from .data.formats import files, vit, weights
-    from .data.mae import batches, classes, demo, evals, export as layouts, flags as mae_flags, original, sets, watch
+    from .data.mae import batches, classes, demo, evals, original, sets, watch
+    from .data.mae import export as layouts
+    from .data.mae import flags as mae_flags
     from .data.mae.batches import Batch, Data, Views
     from .data.run import answers, checkpoints, costs, fields, flags, metrics, pictures, predictor
     from .data.run.fields import fixed, inherited, option, per_start, shape, source

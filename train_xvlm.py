@@ -53,7 +53,8 @@ if TYPE_CHECKING or not __package__:  # a plain file in a clone
     from data.run.exports import weights_in
     from data.run.fields import fixed, option, per_start, pretrained, shape, source
     from data.run.kinds import Amount, BatchSize, Count, CountOrZero, Length, Share
-    from data.xvlm import asking, batches, demo, evals, exporting, flags as xvlm_flags, madeup, original, towers
+    from data.xvlm import asking, batches, demo, evals, exporting, madeup, original, towers
+    from data.xvlm import flags as xvlm_flags
     from data.xvlm.batches import Batch, Request, Source, Stream
     from data.xvlm.entries import IMAGE_OR_TEXT, Entries, Own, for_embedding, open_own
     from data.xvlm.evals import Shortlist, Split
@@ -76,7 +77,8 @@ else:  # installed as nanorecipes
     from .data.run.exports import weights_in
     from .data.run.fields import fixed, option, per_start, pretrained, shape, source
     from .data.run.kinds import Amount, BatchSize, Count, CountOrZero, Length, Share
-    from .data.xvlm import asking, batches, demo, evals, exporting, flags as xvlm_flags, madeup, original, towers
+    from .data.xvlm import asking, batches, demo, evals, exporting, madeup, original, towers
+    from .data.xvlm import flags as xvlm_flags
     from .data.xvlm.batches import Batch, Request, Source, Stream
     from .data.xvlm.entries import IMAGE_OR_TEXT, Entries, Own, for_embedding, open_own
     from .data.xvlm.evals import Shortlist, Split

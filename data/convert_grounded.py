@@ -37,13 +37,9 @@ from .formats import conversations, files, frames, images, layouts, pickles, tex
 from .formats.annotations import as_text, name_unused
 from .formats.captions import Embedded, Spool
 from .formats.shards import Members, Shards
-from .grounded.phrases import (
-    OTHER_NAMES as OTHER_NAMES,
-    Phrase as Phrase,
-    corners_by_category,
-    expression_texts,
-    named_objects,
-)
+from .grounded.phrases import OTHER_NAMES as OTHER_NAMES
+from .grounded.phrases import Phrase as Phrase
+from .grounded.phrases import corners_by_category, expression_texts, named_objects
 
 Samples = Iterator[Members]
 

@@ -21,7 +21,8 @@ from ..console import say
 from ..errors import UserError, blame, some
 from ..formats import files, indexes, records
 from ..formats.annotations import SPLITS, is_of_split, loosely
-from ..formats.reader import Reader, is_shards as is_shards
+from ..formats.reader import Reader
+from ..formats.reader import is_shards as is_shards
 from ..formats.records import CAPTION, IMAGE, LABEL, Record, Wanted
 from ..run.fields import AnyConfig
 from . import overview

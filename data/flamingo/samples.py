@@ -17,7 +17,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from ..errors import Rejected, UserError
-from ..formats import conversations, images as image_files, text as text_files
+from ..formats import conversations
+from ..formats import images as image_files
+from ..formats import text as text_files
 from ..run.fields import AnyConfig
 
 if TYPE_CHECKING:

@@ -22,16 +22,8 @@ from ..formats.shards import Shards
 from ..run.fields import AnyConfig
 from . import batches, looks
 from .batches import ORIGINAL_STREAMS
-from .samples import (
-    DocumentRules,
-    Sample,
-    Settings,
-    Vocabulary,
-    read_caption,
-    read_document,
-    read_text,
-    text_member as text_member,  # can be imported from here too
-)
+from .samples import DocumentRules, Sample, Settings, Vocabulary, read_caption, read_document, read_text
+from .samples import text_member as text_member  # can be imported from here too
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)

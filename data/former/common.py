@@ -9,21 +9,14 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ..batching.loader import (
-    STOP_SIGNALS,
-    accumulation,
-    chunks,
-    ignore_stop_signals,
-    my_share,
-    prefetch,
-    to_device,
-)
+from ..batching.loader import STOP_SIGNALS, accumulation, chunks, ignore_stop_signals, my_share, prefetch, to_device
 from ..batching.order import Tally
 from ..console import LAUNCHERS, rank, say, world_size
 from ..errors import UserError
 from ..formats import text
 from ..formats.weights import fingerprint, load_weights
-from ..run import checkpoints, fields, flags as _flags
+from ..run import checkpoints, fields
+from ..run import flags as _flags
 from ..run.checkpoints import require_same
 from ..run.flags import OldFlag, no_effect, parse_flags, stored_config, typed_flags
 from ..run.kinds import PRECISION_NAMES, SWITCH_WORDS

@@ -12,7 +12,10 @@ from torch import Tensor, nn
 from .. import shapes
 from ..batching.order import Tally, generator, subset
 from ..console import rank, world_size
-from ..flamingo import evals as fewshot, flags as _flags, original as openflamingo, streams as _streams
+from ..flamingo import evals as fewshot
+from ..flamingo import flags as _flags
+from ..flamingo import original as openflamingo
+from ..flamingo import streams as _streams
 from ..flamingo.batches import ORIGINAL_STREAMS as STREAMS
 from ..flamingo.demo import DEMO, write_demo
 from ..flamingo.evals import open_tasks
@@ -20,8 +23,11 @@ from ..flamingo.flags import OLD_FLAGS
 from ..flamingo.samples import DocumentRules, Vocabulary
 from ..flamingo.streams import Reader, Stream
 from ..formats import layouts
-from ..grounded import demo as shape_phrases, evals as pointing, original as covlm
-from ..grounded.demo import DEMO as GROUNDED_DEMO, write_demo as write_grounded_demo
+from ..grounded import demo as shape_phrases
+from ..grounded import evals as pointing
+from ..grounded import original as covlm
+from ..grounded.demo import DEMO as GROUNDED_DEMO
+from ..grounded.demo import write_demo as write_grounded_demo
 from ..grounded.evals import open_benchmarks
 from ..grounded.samples import Writer
 from ..run import fields as _fields

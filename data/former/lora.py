@@ -11,7 +11,9 @@ from torch import Tensor, nn
 
 from .. import shapes
 from ..batching.order import Order
-from ..lora import batches as completions, evals as _evals, original as gpt2
+from ..lora import batches as completions
+from ..lora import evals as _evals
+from ..lora import original as gpt2
 from ..lora.batches import Batch, BatchBuilder, Encoder, Table, encoder_for, open_table, source_for
 from ..lora.demo import DEMO, write_demo
 from ..lora.evals import References, first_paragraph, open_references

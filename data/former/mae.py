@@ -11,12 +11,16 @@ import torch
 from torch import Tensor
 
 from .. import mae
-from ..batching import crops, loader as _loader
+from ..batching import crops
+from ..batching import loader as _loader
 from ..batching.order import Order, Tally
-from ..console import say as _say, world_size as _world_size
+from ..console import say as _say
+from ..console import world_size as _world_size
 from ..errors import blame
 from ..formats import images, text
-from ..mae import flags as _flags, samples as imagesets, sets as _sets
+from ..mae import flags as _flags
+from ..mae import samples as imagesets
+from ..mae import sets as _sets
 from ..mae.batches import Batch, Items, Views, centre_share
 from ..mae.demo import DEMO, write_demo
 from ..mae.evals import NEIGHBOURS, VOTE_TEMPERATURE, knn_accuracy, some_images

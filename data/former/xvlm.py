@@ -12,7 +12,11 @@ from ..formats import text as texts
 from ..formats.lines import Lines
 from ..formats.taskfiles import Entry, as_list
 from ..run import fields as _fields
-from ..xvlm import batches as groups, demo as shape_tasks, evals as _evals, flags as xvlm_yaml, original as xvlm
+from ..xvlm import batches as groups
+from ..xvlm import demo as shape_tasks
+from ..xvlm import evals as _evals
+from ..xvlm import flags as xvlm_yaml
+from ..xvlm import original as xvlm
 from ..xvlm.batches import COUNTS, Batch
 from ..xvlm.demo import DEMO, write_demo
 from ..xvlm.evals import Reward, Split

@@ -25,7 +25,8 @@ from PIL import Image
 from ..batching import sources
 from ..batching.order import generator
 from ..errors import Rejected, UserError, some
-from ..formats import files, fingerprints, images, splits as split_folders
+from ..formats import files, fingerprints, images
+from ..formats import splits as split_folders
 from ..formats.shards import SUFFIXES, UNFINISHED, Members, Shards
 
 NO_LABEL = -1

@@ -23,7 +23,8 @@ from data.formats import images
 from data.formats.shards import Shards, write_shards
 from data.grounded import evals
 from data.grounded.batches import Regions, lay_out
-from data.grounded.demo import DEMO as WORLD, write_demo
+from data.grounded.demo import DEMO as WORLD
+from data.grounded.demo import write_demo
 from data.grounded.samples import Marks, Style, Writer
 from data.run import checkpoints
 
