@@ -5,6 +5,7 @@ These roles have a meaning here, and any other is passed on as the file has it:
 
 - "image": a path, a file's bytes or a list of them, which become the record's `images`
 - "caption": a line of text, or a list of them
+- "chat": a conversation, whose turns may name its images if no column does
 - "label": a class's name
 - "boxes": COCO's objects, each with a "label", a "box" and the image's stated "size"
 - "text": also a line of a plain text file
@@ -23,7 +24,7 @@ from typing import Any, NamedTuple
 from PIL import Image
 
 from ..errors import Rejected, UserError
-from . import files, images
+from . import conversations, files, images
 from .annotations import ID, as_text, id_text, one_line
 from .columns import candidates, is_empty
 
@@ -147,6 +148,7 @@ def from_row(
     find: Callable[[str], str],
     split: str = "",
     lenient: bool = False,
+    wants_images: bool = True,
 ) -> Record:
     """`columns` are those of `columns_in`, and `find` gives the URL for an image's name.
 
@@ -155,7 +157,10 @@ def from_row(
     name = columns.get("image")
     own = {**row, name: _without_pixels(row[name])} if name else row
     try:
-        found = [find(image) if isinstance(image, str) else image for image in _images_in(row.get(name or ""), where)]
+        named = _images_in(row.get(name or ""), where)
+        if wants_images and not named and "chat" in columns:
+            named = _images_in(conversations.images_inside(row[columns["chat"]]), where)
+        found = [find(image) if isinstance(image, str) else image for image in named]
         values = {role: _value_in(row[name], role, where) for role, name in columns.items() if role != "image"}
     except UserError as error:
         if not lenient:

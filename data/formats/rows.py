@@ -143,7 +143,7 @@ class FileReader:
             raise MissingColumn(f"{url}: no field {' or '.join(usual)}; it has {some(list(names))}")
 
     def _record(self, where: str, row: dict, columns: dict[str, str], finder: TableImages, split: str) -> Record:
-        record = records.from_row(where, row, columns, finder.find, split, lenient=self.for_inputs)
+        record = records.from_row(where, row, columns, finder.find, split, self.for_inputs, "image" in self.roles)
         absent = [image for image in record.images if isinstance(image, Missing)]
         return record._replace(error=f"missing image: {absent[0]}") if absent else records.checked(record, self.wanted)
 
