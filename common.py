@@ -2,7 +2,7 @@
 
 A rank is one of a run's processes. Every rank makes the same calls into this file, in the same order.
 
-Sections: processes, parallelism and precision, the check of low precision, the dry run, loss terms, the update,
+Sections: processes, parallelism and precision, the check of low precision, the dry run, loss terms, the update, Muon,
 evaluation, checkpoints, logging.
 This file also runs on Python 3.8 with torch 2.0.1, so anything newer is imported where it is used.
 """
@@ -805,6 +805,94 @@ def set_lr(optimizer: Optimizer, lr: float, peak: float) -> None:
         own_peak = group.setdefault("initial_lr", group["lr"])
         ratio = own_peak / peak if own_peak and peak else 1.0
         group["lr"] = lr * ratio * group.get("lr_scale", 1.0)
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# Muon
+
+
+def orthogonalised(x: Tensor) -> Tensor:
+    """(matrices, rows, columns), with each singular value brought near 1 by five Newton-Schulz steps."""
+    if x.shape[1] > x.shape[2]:  # so that `gram` is the smaller of the two squares
+        return orthogonalised(x.mT).mT
+    x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)  # no singular value s is above 1 now
+    for _ in range(5):  # s becomes 3.4445 s - 4.775 s^3 + 2.0315 s^5
+        gram = x @ x.mT
+        higher_powers = torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315)
+        x = torch.baddbmm(x, higher_powers, x, beta=3.4445)
+    return x
+
+
+class Muon(Optimizer):
+    """Nesterov momentum, after which each matrix's update is made nearly orthogonal (Jordan et al. 2024).
+
+    The update is scaled to the size of AdamW's, whose rate and weight decay it then takes (Liu et al. 2025). A weight
+    in a group with "stacked": 3 is three matrices, one below the other. torch's own Muon knows neither that nor shards,
+    and always multiplies in bf16, which is slow on most CPUs.
+    """
+
+    def __init__(self, params: Iterable[Any], lr: float, weight_decay: float = 0.0, precision: str = "fp32") -> None:
+        super().__init__(params, {"lr": lr, "weight_decay": weight_decay, "momentum": 0.95, "stacked": 1})
+        self.dtype = torch.bfloat16 if precision == "bf16" else torch.float32  # of the Newton-Schulz steps
+
+    @torch.no_grad()
+    def step(self) -> None:  # type: ignore[override]
+        """In each turn every rank orthogonalises one whole weight, and sends the result to the others."""
+        weights = [(p, group) for group in self.param_groups for p in group["params"] if p.grad is not None]
+        weights.sort(key=lambda pair: pair[0].numel())  # so that those of a turn take about as long
+        for turn in loader.chunks(weights, world_size()):
+            for owner, (p, group) in enumerate(turn):
+                direction = whole_tensor(self._direction(p, group["momentum"]))
+                if owner == rank():
+                    mine = direction.reshape(group["stacked"], -1, p.shape[1])
+            if rank() < len(turn):
+                mine = orthogonalised(mine).flatten(0, 1).contiguous()
+            for owner, (p, group) in enumerate(turn):
+                update = mine if owner == rank() else direction.new_empty(p.shape)
+                if world_size() > 1:
+                    dist.broadcast(update, owner)
+                self._apply(update, p, group)
+
+    def _direction(self, p: Any, momentum: float) -> Tensor:
+        if "momentum_buffer" not in self.state[p]:
+            self.state[p]["momentum_buffer"] = torch.zeros_like(p)
+        average = self.state[p]["momentum_buffer"].lerp_(p.grad, 1 - momentum)
+        return p.grad.lerp(average, momentum).to(self.dtype)
+
+    def _apply(self, update: Tensor, p: Any, group: Mapping[str, Any]) -> None:
+        longer_side = max(len(p) // group["stacked"], p.shape[1])
+        if hasattr(p, "device_mesh"):
+            rows = _my_rows(p)
+            update = update[rows.start : rows.stop]
+            p = p.to_local()
+        p.mul_(1 - group["lr"] * group["weight_decay"])
+        p.sub_(update, alpha=group["lr"] * 0.2 * math.sqrt(longer_side))
+
+
+def muon_from(
+    adamw: Optimizer, model: nn.Module, layers: Iterable[nn.Module], fused: Mapping[str, int], precision: str
+) -> Muon:
+    """Take the matrices of all nn.Linear within `layers` out of `adamw`. Each keeps its rate and its weight decay.
+
+    `fused` says which are several in one, by a part of their name in the model, as in {"qkv": 3}.
+    """
+    within = {module for layer in layers for module in layer.modules()}
+    stacked = {}
+    for name, module in model.named_modules():
+        if module in within and isinstance(module, nn.Linear):
+            stacked[module.weight] = max(fused.get(part, 1) for part in name.split("."))
+
+    groups = []
+    for group in adamw.param_groups:
+        rates = {key: group[key] for key in ("lr", "lr_scale", "weight_decay") if key in group}
+        for count in sorted({stacked[p] for p in group["params"] if p in stacked}):
+            groups.append(
+                {**rates, "stacked": count, "params": [p for p in group["params"] if stacked.get(p) == count]}
+            )
+        group["params"] = [p for p in group["params"] if p not in stacked]
+    if not groups:
+        raise UserError("--optimizer muon is for hidden matrices, and none of them trains; leave the flag out")
+    return Muon(groups, adamw.defaults["lr"], precision=precision)
 
 
 # ---------------------------------------------------------------------------------------------------------------------

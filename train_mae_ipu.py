@@ -161,6 +161,7 @@ class Config:
     global_batch: Count | None = None  # * images in an update; default: batch * accumulation * replicas
     batch_size: BatchSize = 1  # * images in a forward pass of one rank or replica
     gradient_accumulation_count: Count | None = None  # forward passes in an update; default: 128 on IPUs, else 1
+    optimizer: Literal["adamw", "muon"] = fixed("adamw", only="pretrain finetune")  # muon: for the blocks' matrices
     lr: Amount | None = None  # * peak learning rate; default: --blr * global batch / 256
     blr: Amount = 1e-3  # * peak learning rate at a global batch of 256; finetune: 5e-4, probe: 0.1
     min_lr: Amount = 0.0  # learning rate at the end of the cosine schedule; finetune: 1e-6
@@ -556,6 +557,11 @@ def make_optimizer(model: Encoder, cfg: Config, leave_out: Iterable[Tensor] = ()
     return torch.optim.AdamW(groups, lr=peak, betas=BETAS[cfg.task], eps=1e-8, fused=fused)
 
 
+def make_muon(adamw: torch.optim.Optimizer, model: Encoder, cfg: Config) -> common.Muon:
+    """Takes the blocks' matrices over from AdamW. Embeddings, heads, norms and biases stay there."""
+    return common.muon_from(adamw, model, model.all_blocks(), {"qkv": 3, "kv": 2}, cfg.precision)
+
+
 # ---------------------------------------------------------------------------------------------------------------------
 # The loop
 
@@ -575,6 +581,8 @@ def train(cfg: Config, device: torch.device, stop: common.StopRequest) -> None:
     trial = trial_of(model, training.first_images, start)  # checks that the model works in --precision
     parallel = common.parallelize(model, model.all_blocks(), cfg, device, trial, fixed_shapes=True)  # DDP or FSDP
     optimizers = [make_optimizer(model, cfg)]
+    if cfg.optimizer == "muon":
+        optimizers.append(make_muon(optimizers[0], model, cfg))
     saver = common.Checkpointer(cfg, model, optimizers, identity, also=model.state_dict())
     if start.resume and start.meta:
         progress = saver.restore(start)  # step, position in the data, loss scale, and every optimizer's state
@@ -1023,13 +1031,18 @@ def rehearsal(cfg: Config) -> costs.Rehearsal:
     steps = cfg.steps  # or else the length depends on the data
     plan = Plan(replace(cfg, steps=steps or 1), image_count=1)
     images = len(loader.my_share(0, plan.size, plan.accumulation - 1, plan.accumulation))
+
+    def optimizers() -> list[torch.optim.Optimizer]:
+        first = make_optimizer(model, cfg)
+        return [first, make_muon(first, model, cfg)] if cfg.optimizer == "muon" else [first]
+
     return costs.Rehearsal(
         model,
         model.all_blocks(),
         passes=[batches.made_up(cfg, images)],
         accumulation=plan.accumulation,
         losses=lambda batch: model(batch.images, batch.given, named=True),
-        optimizers=lambda: [make_optimizer(model, cfg)],
+        optimizers=optimizers,
         steps=steps,
         also_saved=model.state_dict(),
     )
@@ -1048,7 +1061,7 @@ def first_progress(
             raise UserError(f"{start.path} holds only weights, so there is nothing to resume; give it to --init")
         step = (start.theirs.epoch + 1) * plan.epoch
         moments = list(original.moments(start.theirs))
-        if moments and load_moments:
+        if moments and load_moments and cfg.optimizer == "adamw":
             load_moments(moments)
             say(f"resuming from {start.path} after update {step}")
         else:

@@ -196,6 +196,7 @@ class Config:
     max_images: Count | None = None  # records read for a forward pass on regions; default: 3/8 of its rows
     iter_perc: Share = 0.5  # share of the iterations that have an update on regions
     itc_grad_weight: Amount = 1.0  # factor of the contrastive gradient in the towers; the original's is 1 / ranks
+    optimizer: Literal["adamw", "muon"] = fixed("adamw")  # muon: for the layers' matrices, with AdamW for the rest
     lr: Amount = 3e-5  # * peak learning rate
     lr_mult: Amount = 2.0  # factor of the learning rate for new weights: a task's FAST, and all that the towers lack
     lr_scheduler: Literal["constant", "linear", "cosine"] = "linear"  # how the rate falls after the warm-up
@@ -562,8 +563,18 @@ def make_optimizer(model: XVLM, cfg: Config, leave_out: Iterable[Tensor] = ()) -
         lr_scale = cfg.lr_mult if original.lies_in(name, model.FAST) else 1.0
         decay = 0.0 if "bias" in name or "norm" in name else cfg.weight_decay
         by_rule.setdefault((lr_scale, decay), []).append(p)
-    groups = [{"params": params, "lr_scale": scale, "decay": decay} for (scale, decay), params in by_rule.items()]
+    groups = [
+        {"params": params, "lr_scale": scale, "decay": decay, "weight_decay": decay}  # each step rewrites the last
+        for (scale, decay), params in by_rule.items()
+    ]
     return AdamW(groups, lr=cfg.lr, betas=(0.9, 0.98), fused=True)
+
+
+def make_muon(adamw: torch.optim.Optimizer, model: XVLM, cfg: Config) -> common.Muon:
+    """Takes the matrices of the towers and the fusion layers over from AdamW. Embeddings and heads stay there."""
+    cross_kv = [module.cross_kv for module in model.modules() if isinstance(module, Bert)]
+    fused = {"qkv": 3, "own_kv": 2, "cross_kv": 2}
+    return common.muon_from(adamw, model, [*model.blocks(), *cross_kv], fused, cfg.precision)
 
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -589,6 +600,8 @@ def train(cfg: Config, device: torch.device, stop: common.StopRequest) -> bool:
     trial = precision_trial(model, sources[MAIN], start)  # checks that the model works in --precision
     parallel = common.parallelize(model.train(), model.blocks(), cfg, device, trial, eager=model.vision.uncompiled)
     optimizers = [make_optimizer(model, cfg)]
+    if cfg.optimizer == "muon":
+        optimizers.append(make_muon(optimizers[0], model, cfg))
     saver = common.Checkpointer(cfg, model, optimizers, identity, model.state_dict(), intervals=plan.save_intervals)
     judged_by = splits["val"].source.fingerprint() if "val" in splits else None
     progress = saver.restore(start, judged_by)  # step, positions in the data, loss scale, and every optimizer's state
@@ -1866,13 +1879,17 @@ def rehearsal(cfg: Config) -> costs.Rehearsal:
             torch.clear_autocast_cache()  # it holds weights that were cast without a gradient
         return model(batch, named=True)
 
+    def optimizers() -> list[torch.optim.Optimizer]:
+        first = make_optimizer(model, cfg)
+        return [first, make_muon(first, model, cfg)] if cfg.optimizer == "muon" else [first]
+
     return costs.Rehearsal(
         model,
         model.blocks(),
         passes,
         plan.accumulation,
         losses,
-        optimizers=lambda: [make_optimizer(model, cfg)],
+        optimizers,
         steps=plan.steps if is_length_known else None,
         also_saved=list(model.state_dict()),
         intervals=plan.save_intervals if cfg.train_dataset_size else [cfg.save_every],  # or epochs depend on the data

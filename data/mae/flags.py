@@ -6,6 +6,8 @@ import os
 from collections.abc import Container, Mapping
 from typing import Any
 
+import torch
+
 from ..console import say
 from ..errors import UserError, blame
 from ..formats import files, text
@@ -223,6 +225,17 @@ def check_config(cfg: AnyConfig) -> None:
         raise UserError("nothing to train on: give --train_data or --generated_data")
     if cfg.device != "ipu" and (cfg.compile_only or cfg.ipu_model):
         raise UserError("--compile_only and --ipu_model need --device ipu")
+    if cfg.mode == "train" and cfg.optimizer == "muon":
+        _check_muon(cfg)
+
+
+def _check_muon(cfg: AnyConfig) -> None:
+    if cfg.task == "probe":
+        raise UserError("--optimizer muon is for hidden matrices, and --task probe trains only a head; leave it out")
+    if cfg.device == "ipu":
+        raise UserError("--optimizer muon cannot run on IPUs, where the step is PopTorch's own; give --optimizer adamw")
+    if torch.__version__ < "2.4":
+        raise UserError(f"--optimizer muon needs torch 2.4 or later, not {torch.__version__}; give --optimizer adamw")
 
 
 def replace_ineffective(cfg: AnyConfig) -> None:

@@ -163,8 +163,8 @@ def count(
     return Costs(
         parameters=sum(p.numel() for p in model.parameters()),
         trained_parameters=sum(p.numel() for p in trained),
-        flops_per_update=flops * ranks,
-        flops_per_device=flops,
+        flops_per_update=flops * ranks + stepping.total,  # the ranks share Muon's products
+        flops_per_device=flops + stepping.total // ranks,
         memory_per_device=round(max(in_passes, in_stepping) + batches),
         checkpoint_bytes=checkpoint,
         run_bytes=checkpoint * _checkpoints_kept(cfg, rehearsal) if rehearsal.steps else None,
