@@ -14,16 +14,17 @@ Map of this file, which runs on Python 3.8 (data/mae/ reads and writes the files
 
     Config       every flag
     Model        the mask, Block, Encoder; MaskedAutoencoder and Classifier, each with its loss terms
-    Optimizer    weight decay and layer decay
+    Optimizer    weight decay, layer decay and Muon
     train        the loop, for GPUs and CPUs
     Evaluation; sampling, answers and export
+    The cross-attention decoder, which takes less work
     Details      the position table, LARS, Plan, building the model, the start and the end of a run
     Presets
     Part two     IPUs: the pipeline, PopTorch's options, train_on_ipus
     main
 
-Shapes: B images, S pixels on a side, L patches, K visible patches, T tokens, P values in a patch, H heads, D width,
-Dd the decoder's width, C classes.
+Shapes: B images, S pixels on a side, L patches, K visible patches, Q predicted ones, T tokens, P values in a patch,
+H heads, D width, Dd the decoder's width, C classes.
 """
 
 from __future__ import annotations
@@ -111,6 +112,7 @@ class Config:
     width: Count = shape(768)  # width of the encoder
     depth: Count = shape(12)  # blocks in the encoder
     heads: Count = shape(12)  # attention heads in the encoder
+    decoder: Literal["self", "cross"] = inherited("self", only="pretrain")  # * its attention; cross takes less work
     decoder_width: Count = inherited(512)  # width of the decoder
     decoder_depth: Count = inherited(8)  # blocks in the decoder
     decoder_heads: Count = inherited(16)  # attention heads in the decoder
@@ -118,6 +120,7 @@ class Config:
     norm_eps: float = inherited(1e-6)  # epsilon of every LayerNorm
     gelu_type: Literal["erf", "tanh"] = inherited("erf")  # the exact or the approximate GELU
     mask_ratio: float = inherited(0.75, only="pretrain")  # * share of the patches that is hidden
+    predict_ratio: Share = inherited(0.25, only="pretrain")  # --decoder cross: share of all patches that is predicted
     norm_pix_loss: bool = inherited(False, only="pretrain")  # * standardise each patch that is to be predicted
     nb_classes: CountOrZero = fixed(0, only="finetune probe")  # number of classes; 0 counts them, or is 1000
     class_names: list[str] = option([], only="finetune probe")  # in the order of their numbers; default: sorted
@@ -162,7 +165,7 @@ class Config:
     batch_size: BatchSize = 1  # * images in a forward pass of one rank or replica
     gradient_accumulation_count: Count | None = None  # forward passes in an update; default: 128 on IPUs, else 1
     optimizer: Literal["adamw", "muon"] = fixed("adamw", only="pretrain finetune")  # muon: for the blocks' matrices
-    lr: Amount | None = None  # * peak learning rate; default: --blr * global batch / 256
+    lr: Amount | None = None  # * peak learning rate; default: --blr * global batch / 256, or less for --decoder cross
     blr: Amount = 1e-3  # * peak learning rate at a global batch of 256; finetune: 5e-4, probe: 0.1
     min_lr: Amount = 0.0  # learning rate at the end of the cosine schedule; finetune: 1e-6
     warmup_epochs: Amount = 40  # * epochs of linear warm-up from 0; finetune: 5, probe: 10
@@ -345,11 +348,15 @@ class Encoder(nn.Module):
         x = x.transpose(2, 3).reshape(len(pixels), self.grid**2, -1)
         return (x - self.mean) / self.std
 
-    def encode(self, patches: Tensor, positions: Tensor, wanted: Literal["all", "mean", "class"] = "all") -> Tensor:
-        """Before the final norm: all tokens (B, T, D); or only the patches' mean or the class token, (B, 1, D)."""
+    def tokens(self, patches: Tensor, positions: Tensor) -> Tensor:
+        """What the first block reads: the class token and the patches, (B, T, D)."""
         x = self.patch_embed(patches) + positions  # (B, T - 1, D)
         class_token = self.cls_token + self.pos_embed[:, :1]
-        x = torch.cat([class_token.expand(len(x), -1, -1), x], 1)
+        return torch.cat([class_token.expand(len(x), -1, -1), x], 1)
+
+    def encode(self, patches: Tensor, positions: Tensor, wanted: Literal["all", "mean", "class"] = "all") -> Tensor:
+        """Before the final norm: all tokens (B, T, D); or only the patches' mean or the class token, (B, 1, D)."""
+        x = self.tokens(patches, positions)
         *earlier, last = self.blocks
         for block in earlier:
             x = block(x)
@@ -381,15 +388,18 @@ class MaskedAutoencoder(Encoder):
         self.norm = nn.LayerNorm(cfg.width, cfg.norm_eps)
         self.mask_token = nn.Parameter(0.02 * torch.randn(1, 1, width))
         self.decoder_pos_embed = position_table(self.grid, width)
-        self.decoder_embed = linear(cfg.width, width)
-        self.decoder_blocks = nn.ModuleList(Block(cfg, width, cfg.decoder_heads) for _ in range(cfg.decoder_depth))
+        self.add_decoder(cfg, width)
         self.decoder_norm = nn.LayerNorm(width, cfg.norm_eps)
         self.decoder_pred = linear(width, 3 * self.patch**2)
+
+    def add_decoder(self, cfg: Config, width: int) -> None:
+        self.decoder_embed = linear(cfg.width, width)
+        self.decoder_blocks = nn.ModuleList(Block(cfg, width, cfg.decoder_heads) for _ in range(cfg.decoder_depth))
 
     def split(self, pixels: Tensor, shuffle: Tensor) -> tuple[Tensor, Tensor]:
         """The visible patches (B, K, P) and the hidden ones (B, L - K, P)."""
         all_patches = self.patches(pixels).flatten(0, 1)  # (B * L, P)
-        first_of_image = torch.arange(len(pixels), device=pixels.device)[:, None] * shuffle.shape[1]
+        first_of_image = torch.arange(len(pixels), device=pixels.device)[:, None] * self.grid**2
         patches = rows(all_patches, first_of_image + shuffle)  # (B, L, P)
         return patches[:, : self.visible], patches[:, self.visible :]
 
@@ -833,6 +843,79 @@ def export(cfg: Config) -> None:
 
 
 # ---------------------------------------------------------------------------------------------------------------------
+# The cross-attention decoder
+
+
+def predicted_patches(cfg: Config) -> int:
+    """Q: how many of an image's hidden patches training predicts."""
+    patches = (cfg.input_size // cfg.patch_size) ** 2
+    return int(patches * cfg.predict_ratio) if cfg.decoder == "cross" else patches - visible_patches(cfg)
+
+
+class LayerMix(nn.Module):
+    """For each block of the decoder, a learnt sum of the encoder's input and of all its blocks' outputs."""
+
+    def __init__(self, layers: int, blocks: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(blocks, layers) / math.sqrt(layers))
+
+    def forward(self, *layers: Tensor) -> Sequence[Tensor]:
+        """Each layer and each mix is (B, T, D)."""
+        images, tokens, width = layers[0].shape
+        mixes = self.weight @ torch.cat(layers).reshape(len(layers), -1)  # (blocks, B * T * D)
+        return mixes.reshape(-1, tokens, width).split(images)
+
+
+class CrossBlock(Block):
+    """Its tokens attend to the encoder's, and not to each other."""
+
+    def __init__(self, cfg: Config, width: int) -> None:
+        super().__init__(cfg, width, cfg.decoder_heads)
+        self.seen_norm = nn.LayerNorm(cfg.width, cfg.norm_eps)
+        self.attn = nn.ModuleDict(
+            {"q": linear(width, width), "kv": linear(cfg.width, 2 * width), "proj": linear(width, width)}
+        )
+
+    def forward(self, x: Tensor, seen: Tensor) -> Tensor:  # type: ignore[override]
+        """(B, Q, Dd) and (B, 1 + K, D) -> (B, Q, Dd)."""
+        q = self.attn.q(self.norm1(x))
+        k, v = self.attn.kv(self.seen_norm(seen)).chunk(2, -1)
+        q, k, v = (part.unflatten(-1, (self.heads, -1)).transpose(1, 2) for part in (q, k, v))
+        x = x + self.attn.proj(self.attend(q, k, v).transpose(1, 2).flatten(2))
+        return x + self.mlp.fc2(self.gelu(self.mlp.fc1(self.norm2(x))))
+
+
+class CrossAutoencoder(MaskedAutoencoder):
+    """--decoder cross (Fu et al. 2025). No hole depends on another, so training may leave most of them out."""
+
+    def __init__(self, cfg: Config) -> None:
+        super().__init__(cfg)
+        self.predicted = predicted_patches(cfg)  # Q
+        self.norm.requires_grad_(False)  # each block has its own; this one is left for `features` and the probe
+
+    def add_decoder(self, cfg: Config, width: int) -> None:
+        self.decoder_mix = LayerMix(1 + cfg.depth, cfg.decoder_depth)
+        self.decoder_blocks = nn.ModuleList(CrossBlock(cfg, width) for _ in range(cfg.decoder_depth))
+
+    def predict(self, visible: Tensor, shuffle: Tensor) -> Tensor:
+        """The patches that `shuffle` has after the visible ones: Q in training, and all hidden ones elsewhere."""
+        positions = rows(self.pos_embed[0], 1 + shuffle[:, : self.visible])  # (B, K, D)
+        layers = [self.tokens(visible, positions)]
+        for block in self.blocks:
+            layers.append(block(layers[-1]))  # (B, 1 + K, D)
+        mixes = self.decoder_mix(*layers)
+
+        x = self.mask_token + rows(self.decoder_pos_embed[0], 1 + shuffle[:, self.visible :])  # (B, Q, Dd)
+        for block, seen in zip(self.decoder_blocks, mixes):
+            x = block(x, seen)
+        return self.decoder_pred(self.decoder_norm(x)).float()  # (B, Q, P)
+
+    def losses(self, pixels: Tensor, shuffle: Tensor) -> dict[str, common.Term]:
+        """At the first Q hidden patches, which `mask_function` has put in a random order."""
+        return super().losses(pixels, shuffle[:, : self.visible + self.predicted])
+
+
+# ---------------------------------------------------------------------------------------------------------------------
 # Details
 
 
@@ -888,6 +971,9 @@ class Plan:
         self.warmup = self._warmup(cfg)
         if cfg.lr is None:
             cfg.lr = cfg.blr * self.size / 256  # the linear scaling rule (Goyal et al. 2017)
+            if cfg.task == "pretrain" and cfg.decoder == "cross":  # fewer targets count as a smaller batch
+                hidden = (cfg.input_size // cfg.patch_size) ** 2 - visible_patches(cfg)
+                cfg.lr *= predicted_patches(cfg) / hidden
         self.peak = cfg.lr
         self.floor = cfg.min_lr
         self.eval_every = cfg.eval_every
@@ -937,7 +1023,10 @@ class Plan:
 def mask_function(cfg: Config) -> batches.DrawMask:
     """`draw_mask`, with the flags if it asks for them."""
     options: dict[str, Any] = {"cfg": cfg} if "cfg" in inspect.signature(draw_mask).parameters else {}
-    return functools.partial(draw_mask, **options)
+    mask = functools.partial(draw_mask, **options)
+    if cfg.task == "pretrain" and cfg.decoder == "cross":  # an edited mask may list its hidden patches in any order
+        return functools.partial(batches.with_hidden_shuffled, mask, visible_patches(cfg))
+    return mask
 
 
 def open_data(cfg: Config, training: bool) -> Data:
@@ -970,10 +1059,16 @@ def find_start(cfg: Config) -> common.Start:
     return common.find_start(cfg, places, open_theirs)
 
 
+def new_model(cfg: Config) -> Model:
+    if cfg.task != "pretrain":
+        return Classifier(cfg)
+    return CrossAutoencoder(cfg) if cfg.decoder == "cross" else MaskedAutoencoder(cfg)
+
+
 def build_model(cfg: Config, start: common.Start) -> Model:
     """The task's model with its starting weights, on the CPU."""
     torch.manual_seed(cfg.seed)
-    model = MaskedAutoencoder(cfg) if cfg.task == "pretrain" else Classifier(cfg)
+    model = new_model(cfg)
     if not start.path:
         return model
 
@@ -1027,7 +1122,7 @@ def rehearsal(cfg: Config) -> costs.Rehearsal:
     if cfg.task != "pretrain":
         cfg.nb_classes = classes.count(cfg, cfg.class_names)
     with torch.device("meta"):
-        model = MaskedAutoencoder(cfg) if cfg.task == "pretrain" else Classifier(cfg)
+        model = new_model(cfg)
     steps = cfg.steps  # or else the length depends on the data
     plan = Plan(replace(cfg, steps=steps or 1), image_count=1)
     images = len(loader.my_share(0, plan.size, plan.accumulation - 1, plan.accumulation))
@@ -1088,7 +1183,7 @@ def open_log(cfg: Config, plan: Plan, progress: common.Progress, training: Views
         file = files.join(cfg.out_dir, f"{cfg.log_name}_{time.strftime('%Y%m%d_%H%M%S')}.log")
     with common.Log(cfg, progress, plan.old_names) as log, metrics.copy_output(file):
         if progress.step == 0:
-            common.on_rank_0(lambda: watch.show_first_batch(cfg, training, visible_patches))
+            common.on_rank_0(lambda: watch.show_first_batch(cfg, training, visible_patches, predicted_patches))
         yield log
 
 
@@ -1206,6 +1301,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         rebatched_worker_size=256,
     ),
 }
+PRESETS.update({f"{size}_cross": dict(PRESETS[size], decoder="cross") for size in ("small", "base", "large", "huge")})
 SMALL_RUNS: dict[tuple[str, str], dict[str, Any]] = {  # what the small presets change, by task
     ("demo", "pretrain"): dict(blr=2e-2),
     ("demo", "finetune"): dict(blr=1e-2, steps=300, eval_every=100),
@@ -1213,6 +1309,9 @@ SMALL_RUNS: dict[tuple[str, str], dict[str, Any]] = {  # what the small presets 
     ("small", "pretrain"): dict(blr=4e-3, epochs=6),
     ("small", "finetune"): dict(blr=4e-3, epochs=3),
     ("small", "probe"): dict(blr=10.0, epochs=1),
+    ("small_cross", "pretrain"): dict(blr=1.2e-2, epochs=6),
+    ("small_cross", "finetune"): dict(blr=4e-3, epochs=3),
+    ("small_cross", "probe"): dict(blr=10.0, epochs=1),
     ("photos", "pretrain"): dict(epochs=100),
     ("photos", "finetune"): dict(blr=2e-3, epochs=20, crop_scale=0.5, mixup=0.0, cutmix=0.0),
     ("photos", "probe"): dict(blr=20.0, epochs=20, crop_scale=0.5),
@@ -1298,7 +1397,8 @@ def stages(cfg: Config) -> list[Stage]:
     """The pipeline. A stage begins wherever the forward pass moves to another IPU."""
     stacks = [Stack("patch_embed", "blocks", cfg.depth)]
     if cfg.task == "pretrain":
-        stacks.append(Stack("decoder_embed", "decoder_blocks", cfg.decoder_depth))
+        entrance = "decoder_mix" if cfg.decoder == "cross" else "decoder_embed"
+        stacks.append(Stack(entrance, "decoder_blocks", cfg.decoder_depth))
     pipeline: list[Stage] = []
 
     def place(module: str, ipu: int) -> None:
@@ -1587,6 +1687,12 @@ def check_config(cfg: Config) -> None:
     patches = (cfg.input_size // cfg.patch_size) ** 2
     if cfg.task == "pretrain" and not 0 < visible_patches(cfg) < patches:
         raise UserError(f"--mask_ratio {cfg.mask_ratio} must hide at least one patch and leave at least one")
+    hidden = patches - visible_patches(cfg)
+    if cfg.task == "pretrain" and not 0 < predicted_patches(cfg) <= hidden:
+        raise UserError(
+            f"--predict_ratio {cfg.predict_ratio} takes {predicted_patches(cfg)} of the {patches} patches; "
+            f"it must take at least one, and at most the {hidden} that --mask_ratio {cfg.mask_ratio} hides"
+        )
     if cfg.device == "ipu" and cfg.mode == "train" and not cfg.dry_run:
         check_ipu_config(cfg)
 

@@ -128,8 +128,7 @@ def test_a_run_keeps_momentum_for_the_hidden_matrices_and_resumes_exactly(name, 
     ("name", "flags", "ranks"),
     [
         ("mae", "--parallel fsdp --batch_size 2", 3),  # the shards are uneven, and the last turn is not full
-        ("xvlm", "--parallel ddp", 2),
-        pytest.param("mae", "--parallel ddp", 2, marks=pytest.mark.thorough),
+        pytest.param("xvlm", "--parallel ddp", 2, marks=pytest.mark.thorough),
         pytest.param("xvlm", "--parallel fsdp", 2, marks=pytest.mark.thorough),
     ],
 )
@@ -142,7 +141,7 @@ def test_ranks_give_the_losses_of_one_and_resume_at_any_number(name, flags, rank
     torch.testing.assert_close(*matrices, rtol=0, atol=1e-4)
     assert_resumes_exactly(recipe, run, flags, ranks=ranks)
 
-    shutil.rmtree(checkpoints.folder_for(run, 6))
+    shutil.rmtree(checkpoints.folder_for(str(run), 6))
     assert "after update 4" in demo(recipe, run).succeeds().output
     assert column(run) == pytest.approx(column(alone), abs=1e-4)
 

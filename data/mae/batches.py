@@ -64,6 +64,12 @@ def checked_mask(mask: Any, patches: int) -> np.ndarray:
     )
 
 
+def with_hidden_shuffled(draw_mask: DrawMask, visible: int, rng: np.random.RandomState, grid: int) -> np.ndarray:
+    """The same mask, so ordered that its first few hidden patches are a random choice of them."""
+    order = checked_mask(draw_mask(rng, grid), grid**2)
+    return np.concatenate([order[:visible], rng.permutation(order[visible:])])
+
+
 def stack_masks(masks: Sequence[Any], patches: int) -> Tensor:
     """(B, L), from results of the script's draw_mask."""
     return torch.from_numpy(np.stack([checked_mask(mask, patches) for mask in masks])).long()

@@ -36,6 +36,17 @@ model = ViTMAEForPreTraining.from_pretrained("THIS_FOLDER")
 ```
 
 Graphcore's and Meta's scripts take `checkpoint.pth` as `--finetune`."""
+ENCODER_ONLY = "transformers' ViTMAE has no place for a cross-attention decoder, so its files hold the encoder alone"
+ENCODER_USAGE = f"""{ENCODER_ONLY}:
+
+```python
+from transformers import AutoImageProcessor, ViTMAEModel
+
+processor = AutoImageProcessor.from_pretrained("THIS_FOLDER")
+encoder = ViTMAEModel.from_pretrained("THIS_FOLDER", mask_ratio=0.0)
+```
+
+`checkpoint.pth` has the decoder too. Graphcore's and Meta's scripts take it as `--finetune`."""
 CLASSIFIER_USAGE = """In transformers, with timm installed:
 
 ```python
@@ -70,11 +81,9 @@ def write(folder: str, state: Mapping[str, Tensor], cfg: AnyConfig, step: float 
     settings = {**fields.values(cfg, *fields.BROUGHT_BY_INIT, variant=cfg.task), "centre_crop": centre_share(cfg)}
     content = {"model": dict(state), "settings": settings}
     if cfg.task == "pretrain":
-        weights.require_place(set(state) - original.vit_mae_names(cfg.depth, cfg.decoder_depth), "ViTMAE's layout")
-        original.write_transformers(folder, state, {**vars(cfg), **settings})
+        usage = _write_vit_mae(folder, state, {**vars(cfg), **settings})
         summary = "A vision transformer, pre-trained as a masked autoencoder"
         labels = []
-        usage = VIT_MAE_USAGE
     else:
         summary = f"A vision transformer that sorts images into {cfg.nb_classes} classes"
         labels = [name_of(number, cfg.class_names) for number in range(cfg.nb_classes)]
@@ -82,6 +91,18 @@ def write(folder: str, state: Mapping[str, Tensor], cfg: AnyConfig, step: float 
         content["class_names"] = cfg.class_names
     weights.write(files.join(folder, THEIR_FILE), content)
     exports.write(folder, cfg, THEIR_FILE, summary, step, labels, preprocessing, usage=usage)
+
+
+def _write_vit_mae(folder: str, state: Mapping[str, Tensor], settings: Mapping[str, Any]) -> str:
+    """Returns what the model card is to say."""
+    is_cross = settings["decoder"] == "cross"
+    if is_cross:
+        say(f"note: {ENCODER_ONLY}; {THEIR_FILE} has both")
+        state = {name: tensor for name, tensor in state.items() if not name.startswith(("decoder_", "mask_token"))}
+    known = original.vit_mae_names(settings["depth"], settings["decoder_depth"])
+    weights.require_place(set(state) - known, "ViTMAE's layout")
+    original.write_transformers(folder, state, settings)
+    return ENCODER_USAGE if is_cross else VIT_MAE_USAGE
 
 
 def _with_plain_head(state: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -53,7 +53,7 @@ DERIVED_FROM = {  # a flag that is None by default, and the flag that then decid
     "save_every": "saveckp_freq",
     "global_batch": "gradient_accumulation_count",
 }
-ANY_TASK = ("", "demo", "small", "photos")  # the values of --preset that do not decide the task
+ANY_TASK = ("", "demo", "small", "small_cross", "photos")  # the values of --preset that do not decide the task
 FILES_OF_ANSWERS = ("json", "jsonl", "csv", "tsv", "parquet", "safetensors")  # suffixes
 GRAPHCORE_FINE_TUNING = {"rts": True, "memory_proportion": 0.12, "gelu_type": "tanh"}  # in their code, not their file
 OF_THE_HEAD = ("task", "nb_classes", "class_names", "global_pool")

@@ -32,7 +32,13 @@ HUB_CONFIG = {  # our flag, and its key in transformers' config.json
     "mask_ratio": "mask_ratio",
 }
 ACTIVATIONS = {"erf": "gelu", "tanh": "gelu_pytorch_tanh"}  # --gelu_type, and its name in that file
-STATED_BY_EXPORTS = (*HUB_CONFIG, "gelu_type", "centre_crop")  # the flags in their checkpoint.pth
+STATED_BY_EXPORTS = (
+    *HUB_CONFIG,
+    "gelu_type",
+    "centre_crop",
+    "decoder",
+    "predict_ratio",
+)  # the flags in their checkpoint.pth
 RELEASED_HEADS = {768: 12, 1024: 16, 1280: 16}  # by width; a file of weights does not state them
 
 
@@ -165,9 +171,9 @@ def vit_mae_names(depth: int, decoder_depth: int) -> set[str]:
 
 
 def write_transformers(folder: str, state: Mapping[str, Tensor], settings: Mapping[str, Any]) -> None:
-    """A folder that ViTMAEForPreTraining loads."""
+    """A folder that ViTMAEForPreTraining loads or, if `state` has no decoder, ViTMAEModel."""
     config = {
-        "architectures": ["ViTMAEForPreTraining"],
+        "architectures": ["ViTMAEForPreTraining" if "mask_token" in state else "ViTMAEModel"],
         "model_type": "vit_mae",
         **{theirs: settings[ours] for ours, theirs in HUB_CONFIG.items()},
         "intermediate_size": 4 * settings["width"],

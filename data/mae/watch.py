@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from typing import Callable
 
 import numpy as np
 from PIL import Image
@@ -18,16 +19,20 @@ from .classes import name_of
 MOST_IMAGES = 24
 DIMMED = 0.3  # the brightness of a hidden patch in the picture
 
+PatchCount = Callable[[AnyConfig], int]
 
-def show_first_batch(cfg: AnyConfig, views: Views, visible_patches: Callable[[AnyConfig], int]) -> None:
-    """On one rank. `visible_patches` gives the number of patches that pre-training sees."""
+
+def show_first_batch(cfg: AnyConfig, views: Views, visible_patches: PatchCount, predicted_patches: PatchCount) -> None:
+    """On one rank. The two functions give the numbers of patches that pre-training sees and predicts."""
     batch = views(range(min(cfg.global_batch, MOST_IMAGES)))
     crops = list(batch.images.numpy())
     if views.patches:
         visible = visible_patches(cfg)
         crops = [_dimmed(crop, shuffle[visible:], cfg.patch_size) for crop, shuffle in zip(crops, batch.given.numpy())]
         texts = [""] * len(crops)
-        target = f"{visible} of its {views.patches} patches are visible, and the rest (dark in the picture) are targets"
+        predicted = predicted_patches(cfg)
+        rest = "the rest" if visible + predicted == views.patches else f"{predicted} of the rest"
+        target = f"{visible} of its {views.patches} patches are visible, and {rest} (dark in the picture) are targets"
     else:
         texts = [_in_words(shares, views.smoothing, cfg.class_names) for shares in batch.given]
         target = f"its target is {texts[0]}"

@@ -2,12 +2,14 @@
 
     .venv/bin/python tests/bench/mae.py [--photos FOLDER] [--device cuda]
 
-ViT-B in float32 on batches of 8; both sides use the fused AdamW. The loaders read JPEGs of ImageNet's typical size,
-500 x 375 at quality 92, made from --photos or else from noise. So does predict, whose model is an exported ViT-B
+ViT-B in float32 on batches of 8; both sides use the fused AdamW. The case `cross` is that update with --decoder cross,
+which is another model with the same encoder, so its loss is not compared. The loaders read JPEGs of ImageNet's typical
+size, 500 x 375 at quality 92, made from --photos or else from noise. So does predict, whose model is an exported ViT-B
 classifier that both sides load; --depth makes it smaller.
 """
 
 import functools
+import math
 import tempfile
 import time
 from pathlib import Path
@@ -30,7 +32,7 @@ from data.mae.batches import Views
 BATCH = 8
 LR = 1e-4
 PHOTOS = 256
-CASES = ["update", "loader", "predict"]
+CASES = ["update", "cross", "loader", "predict"]
 
 
 def configure(folder, *flags):
@@ -47,8 +49,8 @@ def draw(number, batch):
     return torch.from_numpy(pixels), torch.from_numpy(noise)
 
 
-def ours(folder, batch, device):
-    cfg = configure(folder, f"--init={folder}/model", f"--batch_size={batch}", f"--lr={LR}")
+def ours(folder, batch, device, flags=()):
+    cfg = configure(folder, f"--init={folder}/model", f"--batch_size={batch}", f"--lr={LR}", *flags)
     with common.processes(device) as device:
         model = recipe.build_model(cfg, recipe.find_start(cfg)).to(device)
     optimizer = recipe.make_optimizer(model, cfg)
@@ -86,6 +88,21 @@ def peer(folder, batch, device):
         return [loss.item()]
 
     return update
+
+
+def compare_updates(folder, args):
+    cfg = configure(folder)
+    state = recipe.build_model(cfg, common.Start()).state_dict()
+    original.write_transformers(f"{folder}/model", state, vars(cfg))
+    del state  # or it would count towards each side's memory
+    shared = (folder, args.batch, args.device)
+    theirs = {"transformers": functools.partial(peer, *shared)}
+    if "update" in args.case:
+        sides = {"nanorecipes": functools.partial(ours, *shared), **theirs}
+        compare.compare("MAE, an update", sides, args.device, args.rounds)
+    if "cross" in args.case:
+        sides = {"nanorecipes": functools.partial(ours, *shared, ["--decoder=cross", "--init_partial"]), **theirs}
+        compare.compare("MAE, an update with --decoder cross", sides, args.device, args.rounds, tolerance=math.inf)
 
 
 def write_photos(folder, source, count=PHOTOS):
@@ -167,14 +184,8 @@ def main():
     parser.add_argument("--case", choices=CASES, nargs="+", default=CASES)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        if "update" in args.case:
-            cfg = configure(folder)
-            state = recipe.build_model(cfg, common.Start()).state_dict()
-            original.write_transformers(f"{folder}/model", state, vars(cfg))
-            del state  # or it would count towards each side's memory
-            sides = {"nanorecipes": ours, "transformers": peer}
-            builders = {name: functools.partial(side, folder, args.batch, args.device) for name, side in sides.items()}
-            compare.compare("MAE, an update", builders, args.device, args.rounds)
+        if {"update", "cross"} & set(args.case):
+            compare_updates(folder, args)
         if "loader" in args.case:
             compare_loaders(Path(folder, "photos"), args.photos, args.rounds)
         if "predict" in args.case:

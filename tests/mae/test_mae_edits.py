@@ -92,7 +92,7 @@ def test_a_count_that_depends_on_the_images_is_refused_on_ipus(tmp_path):
 # A new block
 
 ENCODER_BLOCKS = "        self.blocks = nn.ModuleList(Block(cfg, cfg.width, cfg.heads, rate) for rate in drop_rates)\n"
-ENCODED = "        return x  # (B, T, D), before the final norm\n"
+TOKENS = "        return torch.cat([class_token.expand(len(x), -1, -1), x], 1)\n"
 
 
 def with_block(folder, dropout):
@@ -101,7 +101,7 @@ def with_block(folder, dropout):
         MAE,
         folder,
         (ENCODER_BLOCKS, f"{ENCODER_BLOCKS}        self.extra = nn.Sequential({layers})\n"),
-        (ENCODED, "        return x + self.extra(x.flatten(0, 1)).reshape(x.shape)\n"),
+        (TOKENS, f"        x = x + self.extra(x.flatten(0, 1)).reshape(x.shape)\n{TOKENS}"),
     )
 
 
