@@ -884,11 +884,10 @@ def muon_from(
 
     groups = []
     for group in adamw.param_groups:
-        rates = {key: group[key] for key in ("lr", "lr_scale", "weight_decay") if key in group}
+        rates: dict[str, Any] = {key: group[key] for key in ("lr", "lr_scale", "weight_decay") if key in group}
         for count in sorted({stacked[p] for p in group["params"] if p in stacked}):
-            groups.append(
-                {**rates, "stacked": count, "params": [p for p in group["params"] if stacked.get(p) == count]}
-            )
+            params = [p for p in group["params"] if stacked.get(p) == count]
+            groups.append({"params": params, "stacked": count, **rates})
         group["params"] = [p for p in group["params"] if p not in stacked]
     if not groups:
         raise UserError("--optimizer muon is for hidden matrices, and none of them trains; leave the flag out")
