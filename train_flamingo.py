@@ -15,7 +15,7 @@ Map of this file (data/flamingo/ and data/grounded/ handle the files; docs/devel
     Model        Perceiver, GatedBlock, Bridge (the two towers), Flamingo with its loss terms
     Optimizer, train
     Decoding, evaluation, answers, sampling and export
-    Details      the towers, packed attention, the chunked loss, Plan, building the model
+    Details      the towers, packed attention, the chunked loss, adapters, Plan, building the model
     Presets
     Part two     the grounded model: its detector, losses, decoding, benchmarks and presets
     main
@@ -144,6 +144,9 @@ class Config:
     perceiver_latents: Count = shape(64, only="openflamingo")  # vectors for each image; OpenFlamingo loads only 64
     freeze_lm_embeddings: bool = fixed(False, only="openflamingo")  # do not train the rows of the two added tokens
     train_head_rows: bool | None = inherited(None, only="openflamingo")  # train the added tokens' rows in the head too
+    lora: bool = inherited(False)  # * train adapters in the LM's attention; the grounded model then freezes both towers
+    lora_r: Count = inherited(16)  # rank of the adapters of --lora
+    unfreeze: list[Literal["vision", "lm", "both"]] = fixed([], only="openflamingo")  # * towers that train too
 
     # Your own files. source: names data. fixed: a run cannot change it. They take the place of --laion_shards
     train_data: str = source("")  # * images with captions, questions or boxes: a folder, a table or COCO's JSON
@@ -191,6 +194,8 @@ class Config:
     loss_multiplier_mmc4: float = option(1.0, only="openflamingo")  # weight of the documents' loss
     loss_multiplier_pile: float = 1.0  # weight of the plain text's loss
     lr: Amount = 1e-4  # * peak learning rate
+    lr_vision: Amount | None = option(None, only="openflamingo")  # that of --unfreeze vision; default: --lr / 10
+    lr_lm: Amount | None = option(None, only="openflamingo")  # that of --unfreeze lm; default: --lr / 10
     lr_scheduler: Literal["constant", "linear", "cosine"] = "constant"  # the schedule after the warm-up
     warmup_steps: CountOrZero = 5000  # * updates of linear warm-up from 0
     weight_decay: Amount = 0.1  # AdamW's decay of the gated blocks, or of the grounded model's matrices
@@ -237,8 +242,6 @@ class Config:
     relation_classes: Count = inherited(50, only="grounded")  # number of classes for --relation
     head_width: Count | None = inherited(None, only="grounded")  # the detector's channels; default: --init's, or 256
     use_sam: Literal["none", "vit_b", "vit_l", "vit_h"] = inherited("none", only="grounded")  # SAM's encoder as tower
-    lora: bool = inherited(False, only="grounded")  # freeze both towers, and train adapters in the LM's attention
-    lora_r: Count = inherited(16, only="grounded")  # rank of the adapters of --lora
     fix_ffn: bool = fixed(False, only="grounded")  # do not train the language model's MLPs
     freeze_vision_encoder: bool = fixed(False, only="grounded")  # do not train the vision tower
     reset_llm: bool = per_start(False, only="grounded")  # do not take the language model from the starting checkpoint
@@ -504,6 +507,12 @@ class Flamingo(Bridge):
             self.gated[number] = GatedBlock(lm.config.hidden_size, vision_width)
             layer.register_forward_pre_hook(functools.partial(self._before_layer, number))
         self.add_rows(cfg.vocab_size, train_tokens=not cfg.freeze_lm_embeddings, train_head=bool(cfg.train_head_rows))
+        if "vision" in cfg.unfreeze:
+            thaw_tower(vision)
+        if "lm" in cfg.unfreeze:
+            thaw_language_model(lm, with_tables=not cfg.freeze_lm_embeddings)
+        if cfg.lora:
+            add_lora(lm, cfg.lora_r)
 
     def _before_layer(self, number: str, _: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
         h, *rest = args
@@ -582,9 +591,14 @@ def make_optimizer(model: Flamingo | Grounded, cfg: Config, leave_out: Iterable[
     trained = common.trained(model, leave_out)
     if cfg.optimizer == "sgd":
         return torch.optim.SGD(trained.values(), lr=cfg.lr)
+    groups = []
+    for tower in cfg.unfreeze:  # each at a rate of its own
+        names = [name for name in trained if name in model.pretrained and name.startswith(f"{tower}.")]
+        rate = getattr(cfg, f"lr_{tower}") or cfg.lr / 10
+        groups.append({"params": [trained.pop(name) for name in names], "lr": rate, "weight_decay": 0.0})
     decayed = [p for name, p in trained.items() if model.decays(name)]
     undecayed = [p for name, p in trained.items() if not model.decays(name)]
-    groups = [{"params": decayed, "weight_decay": cfg.weight_decay}, {"params": undecayed, "weight_decay": 0.0}]
+    groups += [{"params": decayed, "weight_decay": cfg.weight_decay}, {"params": undecayed, "weight_decay": 0.0}]
     return torch.optim.AdamW(groups, lr=cfg.lr, betas=(0.9, 0.999), eps=1e-8, fused=True)
 
 
@@ -1178,13 +1192,15 @@ def model_card(model: Flamingo | Grounded, cfg: Config) -> dict[str, Any]:
 
 def export_flamingo(model: Flamingo, cfg: Config, _: common.Start) -> tuple[dict[str, Any], dict[str, Any]]:
     """(OpenFlamingo's state dict, the arguments that build its model). Unchanged pretrained layers are left out."""
-    added = [name for name in model.own_weights() if name not in model.pretrained]
+    own_weights = [name for name in model.own_weights() if not is_adapter(name)]
+    added = [name for name in own_weights if name not in model.pretrained]
     weights.require_place([name for name in added if not original.has_place(name)], "OpenFlamingo's layout")
-    names = {*model.own_weights(), *model.changed, f"lm.{model.layout.embedding}", f"lm.{model.layout.head}"}
+    names = {*own_weights, *model.changed, f"lm.{model.layout.embedding}", f"lm.{model.layout.head}"}
     is_open_clip = isinstance(model.vision, OpenClipTower)
     if is_open_clip and not cfg.vision_encoder_pretrained:  # a random tower cannot be fetched by name
         names.update(model.vision.state_dict(prefix="vision."))
     state = {name: tensor for name, tensor in model.state_dict().items() if name in names}
+    state.update(merged_adapters(model))
 
     if not is_open_clip or cfg.perceiver_depth != 6 or cfg.perceiver_latents != 64:
         say("note: the open-flamingo package builds only open_clip towers and 6 perceiver layers of 64 latents")
@@ -1624,6 +1640,66 @@ class HeadLoss(torch.autograd.Function):
 
 
 # ---------------------------------------------------------------------------------------------------------------------
+# Details: adapters, and towers that train
+
+LORA_SCALE = 2  # alpha over the rank
+LORA_TARGETS = (
+    *("q_proj", "v_proj", "q_b_proj", "kv_b_proj"),  # queries and values
+    *("query_key_value", "c_attn", "qkv_proj", "qkv", "Wqkv", "wqkv", "W_pack"),  # fused projections
+)
+
+
+def add_lora(lm: nn.Module, rank: int) -> None:
+    """Give the attention's projections a low-rank change that starts at zero."""
+    adapted: list[Any] = [module for name, module in lm.named_modules() if name.rpartition(".")[-1] in LORA_TARGETS]
+    if not adapted:
+        raise UserError(f"--lora: {type(lm).__name__} has no attention projection of a name in LORA_TARGETS")
+    for module in adapted:
+        weight = module.weight if isinstance(module, nn.Linear) else module.weight.T  # GPT-2's are (in, out)
+        outputs, inputs = weight.shape
+        module.lora_a = nn.Parameter(nn.init.kaiming_uniform_(torch.empty(rank, inputs), math.sqrt(5)))
+        module.lora_b = nn.Parameter(torch.zeros(outputs, rank))
+        module.register_forward_hook(add_adapter)
+
+
+def add_adapter(module: Any, args: tuple[Tensor], output: Tensor) -> Tensor:
+    (x,) = args
+    return output + LORA_SCALE * F.linear(F.linear(x, module.lora_a), module.lora_b)
+
+
+def is_adapter(name: str) -> bool:
+    return name.endswith((".lora_a", ".lora_b"))
+
+
+@torch.no_grad()
+def merged_adapters(model: nn.Module) -> dict[str, Tensor]:
+    """By name, each weight that has an adapter, with the adapter's change added."""
+    merged = {}
+    module: Any
+    for name, module in model.named_modules():
+        if hasattr(module, "lora_a"):
+            change = LORA_SCALE * module.lora_b @ module.lora_a  # (out, in)
+            merged[f"{name}.weight"] = module.weight + (change if isinstance(module, nn.Linear) else change.T)
+    return merged
+
+
+@torch.enable_grad()
+def thaw_tower(vision: VisionTower) -> None:
+    """Train the weights that the patches depend on. The others, such as a final projection, would get no gradient."""
+    vision.requires_grad_(True)
+    parameters = list(vision.parameters())
+    grads = torch.autograd.grad(vision.patches_of_blank().sum(), parameters, allow_unused=True)
+    for p, grad in zip(parameters, grads):
+        p.requires_grad_(grad is not None)
+
+
+def thaw_language_model(lm: PreTrainedModel, with_tables: bool) -> None:
+    lm.requires_grad_(True)
+    for table in (lm.get_input_embeddings(), lm.get_output_embeddings()):
+        table.requires_grad_(with_tables)
+
+
+# ---------------------------------------------------------------------------------------------------------------------
 # Details: the plan, and the start of a run
 
 DEFAULT_EPOCH = 10000  # samples of the first stream, as in OpenFlamingo
@@ -1821,8 +1897,8 @@ def rehearsal(cfg: Config) -> costs.Rehearsal:
 def load_flamingo(model: Flamingo, start: common.Start, _: Config) -> tuple[dict[str, Tensor], list[str]]:
     """The tensors of a start, and the names that must be among them."""
     required = model.own_weights()
-    if start.theirs or not start.resume:  # another run may have kept frozen what this one thaws
-        required = [name for name in required if name not in model.pretrained]
+    if start.theirs or not start.resume:  # another run may have kept frozen what this one thaws or adapts
+        required = [name for name in required if name not in model.pretrained and not is_adapter(name)]
     if not start.theirs:
         return dict(checkpoints.read(start.path, "model")), required
     state = original.import_weights(start.theirs.weights, model.layout)
@@ -2034,45 +2110,6 @@ def detection_losses(predicted: Tensor, logits: Tensor, targets: Tensor) -> tupl
     objectness_loss = F.binary_cross_entropy_with_logits(logits, foreground, reduction="sum")
     box_loss = 5 * (foreground * (1 - iou**2)).sum()
     return box_loss / count, objectness_loss / count
-
-
-LORA_SCALE = 2  # alpha over the rank
-LORA_TARGETS = (
-    *("q_proj", "v_proj", "q_b_proj", "kv_b_proj"),  # queries and values
-    *("query_key_value", "c_attn", "qkv_proj", "qkv", "Wqkv", "wqkv", "W_pack"),  # fused projections
-)
-
-
-def add_lora(lm: nn.Module, rank: int) -> None:
-    """Give the attention's projections a low-rank change that starts at zero."""
-    adapted: list[Any] = [module for name, module in lm.named_modules() if name.rpartition(".")[-1] in LORA_TARGETS]
-    if not adapted:
-        raise UserError(f"--lora: {type(lm).__name__} has no attention projection of a name in LORA_TARGETS")
-    for module in adapted:
-        weight = module.weight if isinstance(module, nn.Linear) else module.weight.T  # GPT-2's are (in, out)
-        outputs, inputs = weight.shape
-        module.lora_a = nn.Parameter(nn.init.kaiming_uniform_(torch.empty(rank, inputs), math.sqrt(5)))
-        module.lora_b = nn.Parameter(torch.zeros(outputs, rank))
-        module.register_forward_hook(add_adapter)
-
-
-def add_adapter(module: Any, args: tuple[Tensor], output: Tensor) -> Tensor:
-    (x,) = args
-    return output + LORA_SCALE * F.linear(F.linear(x, module.lora_a), module.lora_b)
-
-
-def is_adapter(name: str) -> bool:
-    return name.endswith((".lora_a", ".lora_b"))
-
-
-@torch.enable_grad()
-def thaw_tower(vision: VisionTower) -> None:
-    """Train the weights that the patches depend on. The others, such as a final projection, would get no gradient."""
-    vision.requires_grad_(True)
-    parameters = list(vision.parameters())
-    grads = torch.autograd.grad(vision.patches_of_blank().sum(), parameters, allow_unused=True)
-    for p, grad in zip(parameters, grads):
-        p.requires_grad_(grad is not None)
 
 
 def marks_for(cfg: Config, tokenizer: Any) -> Marks:
@@ -2310,13 +2347,7 @@ def export_grounded(model: Grounded, cfg: Config, start: common.Start) -> tuple[
     state = {name: tensor for name, tensor in model.state_dict().items() if not is_adapter(name)}
     added = [name for name in state if name not in model.pretrained]
     weights.require_place([name for name in added if not covlm.has_place(name)], "CoVLM's layout")
-    module: Any
-    for name, module in model.named_modules():
-        if hasattr(module, "lora_a"):
-            change = LORA_SCALE * module.lora_b.detach() @ module.lora_a.detach()  # (out, in)
-            if not isinstance(module, nn.Linear):
-                change = change.T
-            state[f"{name}.weight"] = state[f"{name}.weight"] + change
+    state.update(merged_adapters(model))
 
     content: dict[str, Any] = {"model_state_dict": covlm.export_weights(state, model.layout)}
     if start.meta:

@@ -37,6 +37,7 @@ OLD_FLAGS = {
     "horovod": OldFlag(refusal="start the script with torchrun, srun or mpirun instead"),
 }
 OWN_FLAGS = {"train_data": "laion_shards", "val_data": "val_laion_shards"}  # and what each is if it names shards
+TOWERS = ("vision", "lm")  # that --unfreeze names
 COVLM_RELEASE = {  # the names that only CoVLM's released script has, and ours for them
     "caption_shards": "laion_shards",
     "batch_size_caption": "batch_size_laion",
@@ -53,6 +54,8 @@ def translate(given: dict[str, Any]) -> dict[str, Any]:
         given.setdefault("steps", None)  # epochs win over a preset's steps
     if given.get("run_name"):
         given.setdefault("out_dir", given["run_name"])
+    if given.get("unfreeze"):
+        given["unfreeze"] = [tower for tower in TOWERS if {tower, "both"} & set(given["unfreeze"])]
     return given
 
 
@@ -169,6 +172,18 @@ def check_config(cfg: AnyConfig, streams: Iterable[str]) -> None:
         _require_data(cfg, streams)
     if cfg.mode == "train" and cfg.save_checkpoints_to_wandb and not cfg.wandb:
         raise UserError("--save_checkpoints_to_wandb needs --wandb")
+    if cfg.mode == "train":
+        _check_towers(cfg)
+
+
+def _check_towers(cfg: AnyConfig) -> None:
+    for tower in cfg.unfreeze:
+        if getattr(cfg, f"lr_{tower}") == 0:
+            raise UserError(f"--lr_{tower} 0 would train nothing; leave {tower} out of --unfreeze instead")
+        if getattr(cfg, f"lr_{tower}") and not cfg.lr:
+            raise UserError(f"--lr_{tower} follows the schedule of --lr, which must therefore be above 0")
+    if cfg.lora and "lm" in cfg.unfreeze:
+        say("note: with --unfreeze lm the whole language model trains, and not only the adapters of --lora")
 
 
 def _require_data(cfg: AnyConfig, streams: Iterable[str]) -> None:
