@@ -52,7 +52,7 @@ if TYPE_CHECKING or not __package__:  # a plain file in a clone
     from data.batching.packing import Runs
     from data.console import rank, say, world_size
     from data.errors import Rejected, UserError, blame, exit_on_user_error
-    from data.flamingo import batches, demo, evals, made_up, mpt, original, own, samples
+    from data.flamingo import batches, chats, demo, evals, made_up, mpt, opening, original, own, samples
     from data.flamingo import flags as flamingo_flags
     from data.flamingo import prompts as prompting
     from data.flamingo import streams as data_streams
@@ -78,7 +78,7 @@ else:  # installed as nanorecipes
     from .data.batching.packing import Runs
     from .data.console import rank, say, world_size
     from .data.errors import Rejected, UserError, blame, exit_on_user_error
-    from .data.flamingo import batches, demo, evals, made_up, mpt, original, own, samples
+    from .data.flamingo import batches, chats, demo, evals, made_up, mpt, opening, original, own, samples
     from .data.flamingo import flags as flamingo_flags
     from .data.flamingo import prompts as prompting
     from .data.flamingo import streams as data_streams
@@ -149,7 +149,7 @@ class Config:
     unfreeze: list[Literal["vision", "lm", "both"]] = fixed([], only="openflamingo")  # * towers that train too
 
     # Your own files. source: names data. fixed: a run cannot change it. They take the place of --laion_shards
-    train_data: str = source("")  # * images with captions, questions or boxes: a folder, a table or COCO's JSON
+    train_data: str = source("")  # * captions, conversations or boxes: a folder of images, a table or JSON
     val_data: str = source("")  # * held-out files; default: the validation split of --train_data, if it has one
     val_split: str = ""  # the split to hold out, such as test; default: val, valid, validation or dev
     val_fraction: Amount = fixed(0.0, below=1)  # * the share of --train_data to hold out, if it has no validation split
@@ -158,7 +158,14 @@ class Config:
     text_column: str = ""  # a table's column of captions; default: caption, text or captions
     question_column: str = ""  # a table's column of questions; default: question
     answer_column: str = ""  # a table's column of answers; default: answer or answers
-    qa_max_tokens: Length = fixed(256, least=2, only="openflamingo")  # longer questions and conversations are cut
+
+    # Conversations, and questions with answers. They are a stream of their own, also if --train_data names them
+    chat_data: str = source("", only="openflamingo")  # your own conversations, to mix with --train_data's captions
+    val_chat_data: str = source("", only="openflamingo")  # held-out ones; default: its validation split or share
+    chat_shards: str = source("", only="openflamingo")  # conversations in shards
+    val_chat_shards: str = source("", only="openflamingo")  # held-out ones
+    chat_max_tokens: Length = fixed(512, least=2, only="openflamingo")  # longer conversations are cut
+    chat_template: str = inherited("", only="openflamingo")  # plain, vqa or a Jinja file; default: the LM's, or plain
 
     # Shards. Each stream is optional
     laion_shards: str = source("")  # * images with captions: brace pattern, glob, folder or URL
@@ -189,10 +196,12 @@ class Config:
     batch_size_laion: BatchSize = 128  # * captions in one rank's forward pass; the streams keep the sizes' ratio
     batch_size_mmc4: BatchSize = option(128, only="openflamingo")  # * documents in one rank's forward pass
     batch_size_pile: BatchSize = 128  # plain texts in one rank's forward pass
+    batch_size_chat: BatchSize = option(16, only="openflamingo")  # conversations in one rank's forward pass
     gradient_accumulation_steps: Count = 1  # forward passes in an update; --global_batch raises it as needed
     loss_multiplier_laion: float = 1.0  # weight of the captions' loss
     loss_multiplier_mmc4: float = option(1.0, only="openflamingo")  # weight of the documents' loss
     loss_multiplier_pile: float = 1.0  # weight of the plain text's loss
+    loss_multiplier_chat: float = option(1.0, only="openflamingo")  # weight of the answers' loss
     lr: Amount = 1e-4  # * peak learning rate
     lr_vision: Amount | None = option(None, only="openflamingo")  # that of --unfreeze vision; default: --lr / 10
     lr_lm: Amount | None = option(None, only="openflamingo")  # that of --unfreeze lm; default: --lr / 10
@@ -209,7 +218,7 @@ class Config:
     eval_captions_train: str = option("", only="openflamingo")  # captions to demonstrate; default: --eval_captions
     eval_vqa: list[str] = source([])  # * VQAv2's questions file and annotations file
     eval_vqa_train: list[str] = option([], only="openflamingo")  # questions and annotations to demonstrate
-    eval_classes: str = source("", only="openflamingo")  # * a folder of class folders, for top-1 accuracy
+    eval_classes: str = source("", only="openflamingo")  # a folder of class folders, for top-1 accuracy
     eval_classes_train: str = option("", only="openflamingo")  # a folder of class folders to demonstrate
     class_names: str = option("", only="openflamingo")  # a file of `folder name` lines; default: the folders' names
     eval_images: list[str] = option([])  # the benchmarks' image folders; default: beside their files
@@ -300,6 +309,7 @@ class Config:
 DATA_STREAMS = {
     "laion": StreamKind(samples.read_caption),
     "mmc4": StreamKind(samples.read_document),
+    "chat": StreamKind(chats.read_conversation),
     "pile": StreamKind(samples.read_text, has_images=False),
 }
 
@@ -723,14 +733,16 @@ class Decoder:
         return log_probs
 
 
-def generate(model: Flamingo, prompts: Batch, beams: int, max_new: int, length_penalty: float = 0.0) -> list[list[int]]:
-    """Each prompt's continuation, up to and including <|endofchunk|>."""
+def generate(
+    model: Flamingo, prompts: Batch, beams: int, max_new: int, length_penalty: float = 0.0, stop: int | None = None
+) -> list[list[int]]:
+    """Each prompt's continuation, up to and including the token `stop`, which by default is <|endofchunk|>."""
     return beam_search(
         Decoder(model, prompts),
         count=len(prompts.ids),
         size=model.vocabulary.size,
         banned=[model.vocabulary.image],  # a new <image> would have no image
-        stop=model.vocabulary.eoc,
+        stop=model.vocabulary.eoc if stop is None else stop,
         beams=beams,
         max_new=max_new,
         length_penalty=length_penalty,
@@ -897,7 +909,7 @@ class FewShot:
 
     def __init__(self, model: Flamingo, task: evals.Task, cfg: Config, device: torch.device) -> None:
         self.model = model
-        self.task = task
+        self.task = task.for_model(cfg, model.vocabulary)
         self.cfg = cfg
         self.device = device
         self.max_new = cfg.max_new_tokens or task.max_new_tokens
@@ -950,7 +962,8 @@ class FewShot:
             best = int(torch.stack(scores).mean(0).argmax())
             texts = [self.task.classes[best]]
         else:
-            generated = generate(self.model, batch, cfg.num_beams, self.max_new, cfg.length_penalty)
+            stop = self.task.stop(self.model.vocabulary)
+            generated = generate(self.model, batch, cfg.num_beams, self.max_new, cfg.length_penalty, stop)
             texts = [self.task.clean(self.model.vocabulary.decode(ids)) for ids in generated]
         return [Answer(number, said, is_cut) for number, said, is_cut in zip(numbers, texts, cuts)]
 
@@ -983,7 +996,7 @@ def few_shot_scores(model: Flamingo, tasks: list[evals.Task], cfg: Config, devic
 def exam_scores(model: Flamingo | Grounded, exam: own.Exam, cfg: Config, device: torch.device) -> dict[str, float]:
     """Scores the answers that --mode predict would give to held-out records, and leaves them in samples/."""
     answerer = answerer_for(model, cfg, device)
-    if isinstance(model, Flamingo):
+    if isinstance(model, Flamingo) and exam.name in evals.MAX_NEW_TOKENS:
         max_new = cfg.max_new_tokens or evals.MAX_NEW_TOKENS[exam.name]
         evals.warn_of_long_answers([entry.truth for entry in exam.entries], model.vocabulary, exam.name, max_new)
 
@@ -1075,7 +1088,8 @@ def answer_prompts(
     rows = {}
     for group in groups:
         task = prompter.tasks[group.task]
-        generated = generate(model, group.prompts, cfg.num_beams, task.max_new_tokens, cfg.length_penalty)
+        stop = task.stop(model.vocabulary)
+        generated = generate(model, group.prompts, cfg.num_beams, task.max_new_tokens, cfg.length_penalty, stop)
         for number, ids in zip(group.numbers, generated):
             rows[number] = {"prediction": task.before_next_prompt(model.vocabulary.decode(ids))}
     return [rows[number] for number in sorted(rows)]
@@ -1133,7 +1147,7 @@ def sample(cfg: Config, device: torch.device) -> str:
         shown = [images.read(url) for url in urls]
     model = load_model(cfg, find_start(cfg), device)
     assert isinstance(model, Flamingo)
-    ids = model.vocabulary.encode(model.vocabulary.parse(prompt))
+    ids, stop = prompting.for_sample(cfg, model.vocabulary, prompt)
     max_new = cfg.max_new_tokens or 20
     if len(ids) + max_new > model.context:
         raise UserError(
@@ -1143,7 +1157,7 @@ def sample(cfg: Config, device: torch.device) -> str:
     pixels = [images.centre_square(image, model.vision.size) for image in shown]
     batch = loader.to_device(batches.for_prompts([(ids, pixels)], model.vocabulary.image), device)
     with common.evaluating(model, cfg, device):
-        (generated,) = generate(model, batch, cfg.num_beams, max_new, cfg.length_penalty)
+        (generated,) = generate(model, batch, cfg.num_beams, max_new, cfg.length_penalty, stop)
     continuation = model.vocabulary.decode(generated)
     say(prompt + continuation)
     record = {"prompt": prompt, "images": urls, "text": continuation}
@@ -1180,7 +1194,7 @@ def model_card(model: Flamingo | Grounded, cfg: Config) -> dict[str, Any]:
         prompt_format = TURN if cfg.instruct else cfg.vqa_prompt
     else:
         summary = "A Flamingo that captions images and answers questions about them."
-        prompt_format = f"{IMAGE}{cfg.caption_prompt} or {IMAGE}{cfg.vqa_prompt}"
+        prompt_format = f"{IMAGE}{cfg.caption_prompt} or {chats.example(cfg, model.vocabulary)}"
     return {
         "summary": summary,
         "preprocessing": {"size": vision.size, "resize": fitting, "mean": mean, "std": std},
@@ -1782,7 +1796,7 @@ def keep_running_totals(row: dict[str, float], progress: common.Progress) -> Non
 
 def open_data(cfg: Config, training: bool) -> tuple[list[Stream], list[Stream], list[Any]]:
     """(the streams to train on, the held-out ones, the tasks to score), from own files and from shards."""
-    mine = (grounded_own if cfg.arch == "grounded" else own).open_files(cfg, common.on_rank_0, training)
+    mine = (grounded_own if cfg.arch == "grounded" else opening).open_files(cfg, common.on_rank_0, training)
     streams = mine.streams + (data_streams.open_training(cfg, DATA_STREAMS) if training else [])
     held_out = mine.held_out + data_streams.open_held_out(cfg, DATA_STREAMS)
     return streams, held_out, [*mine.exams, *open_evaluations(cfg)]
@@ -2002,6 +2016,25 @@ PRESETS: dict[str, dict[str, Any]] = {
         log_every=10,
         eval_every=120,
         save_every=120,
+        keep_checkpoints=2,
+    ),
+    "instruct": dict(  # the towers and the model's shape come from --init
+        caption_prompt="",
+        text_shots=0,
+        flip=False,  # questions speak of left and right
+        steps=400,
+        batch_size_chat=16,
+        batch_size_laion=4,
+        batch_size_mmc4=2,
+        batch_size_pile=2,
+        lora=True,
+        lr=7e-4,
+        lr_scheduler="cosine",
+        warmup_steps=20,
+        num_beams=1,
+        log_every=10,
+        eval_every=200,
+        save_every=200,
         keep_checkpoints=2,
     ),
     "3b": dict(PUBLISHED, lm_path="anas-awadalla/mpt-1b-redpajama-200b", cross_attn_every_n_layers=1),
@@ -2922,7 +2955,7 @@ def parse_config(argv: Sequence[str] | None = None) -> Config:
     arch = flamingo_flags.chosen_arch(given, default=Config.arch)
     presets = GROUNDED_PRESETS if arch == "grounded" else PRESETS
     defaults = GROUNDED_DEFAULTS if arch == "grounded" else {}
-    given = flamingo_flags.for_own_files(Config, flamingo_flags.for_arch(Config, given, arch, presets))
+    given = flamingo_flags.for_own_files(Config, flamingo_flags.for_arch(Config, given, arch, presets), arch)
     name = f"{flags.recipe_name(__file__)}-{arch}"
     cfg = flags.resolve_config(Config, presets, given, name, beneath=lambda _: defaults)
     if cfg.freeze_lm_embeddings:  # it covers the head's rows too

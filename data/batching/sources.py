@@ -63,17 +63,22 @@ def open_data(
     training: bool = True,
     train_data: str | None = None,
     val_data: str | None = None,
+    flags: tuple[str, str] = ("train_data", "val_data"),
 ) -> Data:
-    """What --train_data and --val_data name. Without `training`, the first is opened only for its held-out part."""
+    """What --train_data and --val_data name. Without `training`, the first is opened only for its held-out part.
+
+    Other paths may be given in their place, with the `flags` that an error is to name.
+    """
+    train_flag, val_flag = flags
     val_path = cfg.val_data if val_data is None else val_data
     train_path = "" if val_path and not training else cfg.train_data if train_data is None else train_data
     train = val = None
     lines: list[str] = []
     if train_path:
-        with blame("train_data"):
+        with blame(train_flag):
             train, val, lines = _training_and_held_out(cfg, wanted, on_rank_0, train_path, holds_out=not val_path)
     if val_path:
-        with blame("val_data"):
+        with blame(val_flag):
             whole, remarks = _open(cfg, wanted, on_rank_0, [val_path], is_training=False)
             val, which = _held_out_alone(whole, val_path, cfg.val_split)
         lines += [f"held out: {overview.amount(val)} from {val_path}{which}", *overview.details(val), *remarks]

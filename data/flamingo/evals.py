@@ -14,17 +14,20 @@ import numpy as np
 
 from .. import scores
 from ..batching.order import generator, subset
+from ..batching.turns import ChatFormat
 from ..batching.wording import warn_if_out_of_reach
 from ..errors import Rejected, UserError, blame
 from ..formats import files, images, layouts, text
+from ..formats.conversations import IMAGE, Turn
 from ..formats.layouts import Item
 from ..run import pictures
 from ..run.fields import AnyConfig
+from . import chats
 from .samples import Vocabulary
 
 POOL = 2048  # training items from which demonstrations are taken
 MAX_PROMPT = 2000  # tokens
-MAX_NEW_TOKENS = {"caption": 20, "vqa": 5, "class": 20}  # by task, without --max_new_tokens
+MAX_NEW_TOKENS = {"caption": 20, "vqa": 5, "chat": 5, "class": 20}  # by task, without --max_new_tokens
 PICTURED = 12  # answers that are shown with their images
 RESULT_KEYS = {  # of an item's id and of its answer, in the files that the official scorers read
     "caption": ("image_id", "caption"),
@@ -55,6 +58,7 @@ class Task:
     pool: list[Item]  # to be shown as demonstrations
     classes: list[str]  # ranked, where there are any; otherwise the answer is generated
     max_new_tokens: int
+    chat: ChatFormat | None = None  # in which a model that was trained on conversations is asked its questions
 
     @classmethod
     def of(cls, name: str, template: str, items: list[Item], training: list[Item], limit: int, seed: int) -> Task:
@@ -100,19 +104,36 @@ class Task:
         self, vocabulary: Vocabulary, query: Item, shown: Sequence[Item], with_images: bool, limit: int
     ) -> tuple[list[int], list[str], bool]:
         """(ids, image files, whether it was cut). A prompt over the limit loses its first demonstrations."""
-        separator = "" if self.classes else "\n"
         for dropped in range(len(shown) + 1):
-            parts: list[str | int] = []
-            urls = []
-            for item in shown[dropped:]:
-                if with_images:
-                    parts.append(vocabulary.image)
-                    urls.append(item.image)
-                parts += [self._ask(item) + item.answers[0].strip(), vocabulary.eoc, separator]
-            ids = vocabulary.encode([*parts, vocabulary.image, self._ask(query)])
+            ids = self._prompt_ids(vocabulary, query, shown[dropped:], with_images)
             if len(ids) <= min(limit, MAX_PROMPT):
+                urls = [item.image for item in shown[dropped:] if with_images]
                 return ids, [*urls, query.image], dropped > 0
         raise UserError(f"the {self.name} prompt of {query.id} has {len(ids)} tokens, more than the model can read")
+
+    def _prompt_ids(self, vocabulary: Vocabulary, query: Item, shown: Sequence[Item], with_images: bool) -> list[int]:
+        if self.chat:  # the demonstrations are earlier turns
+            turns = []
+            for item in shown:
+                turns.append(Turn("user", (IMAGE, item.question) if with_images else (item.question,)))
+                turns.append(Turn.of("assistant", item.answers[0].strip()))
+            return self.chat.prompt([*turns, Turn("user", (IMAGE, query.question))], f"question {query.id}")
+        separator = "" if self.classes else "\n"
+        parts: list[str | int] = []
+        for item in shown:
+            if with_images:
+                parts.append(vocabulary.image)
+            parts += [self._ask(item) + item.answers[0].strip(), vocabulary.eoc, separator]
+        return vocabulary.encode([*parts, vocabulary.image, self._ask(query)])
+
+    def for_model(self, cfg: AnyConfig, vocabulary: Vocabulary) -> Task:
+        """With its questions worded as in the model's training."""
+        is_chat = self.name == "vqa" and chats.has_template(cfg)
+        return replace(self, chat=chats.template_format(cfg, vocabulary)) if is_chat else self
+
+    def stop(self, vocabulary: Vocabulary) -> int:
+        """The token that ends an answer."""
+        return self.chat.end if self.chat else vocabulary.eoc
 
     def _ask(self, item: Item) -> str:
         return self.template.replace("{question}", item.question)
@@ -143,6 +164,8 @@ class Task:
 
     def before_next_prompt(self, generated: str) -> str:
         """`clean` for an answer that had no demonstrations to imitate: its commas and quotation marks stay."""
+        if self.chat:  # it has learnt to stop
+            return generated.strip()
         return re.split(self._next_prompt, generated.strip(), flags=re.DOTALL)[0].strip()
 
     def _wording(self, text: str) -> str:

@@ -11,6 +11,7 @@ from ..errors import UserError, blame
 from ..run import effects, fields
 from ..run.fields import AnyConfig
 from ..run.flags import SWITCH_OR_TEXT, OldFlag, stored_config
+from . import chats
 from .samples import Vocabulary
 from .streams import StreamKind, frequency
 
@@ -38,6 +39,7 @@ OLD_FLAGS = {
 }
 OWN_FLAGS = {"train_data": "laion_shards", "val_data": "val_laion_shards"}  # and what each is if it names shards
 TOWERS = ("vision", "lm")  # that --unfreeze names
+CHAT_FLAGS = {"chat_data": "chat_shards", "val_chat_data": "val_chat_shards"}
 COVLM_RELEASE = {  # the names that only CoVLM's released script has, and ours for them
     "caption_shards": "laion_shards",
     "batch_size_caption": "batch_size_laion",
@@ -56,6 +58,9 @@ def translate(given: dict[str, Any]) -> dict[str, Any]:
         given.setdefault("out_dir", given["run_name"])
     if given.get("unfreeze"):
         given["unfreeze"] = [tower for tower in TOWERS if {tower, "both"} & set(given["unfreeze"])]
+    if given.get("chat_template"):
+        with blame("chat_template"):
+            given["chat_template"] = chats.read_template(given["chat_template"])
     return given
 
 
@@ -103,28 +108,41 @@ def for_arch(config: type, given: Mapping[str, Any], arch: str, presets: Iterabl
     return kept
 
 
-def for_own_files(config: type, given: Mapping[str, Any]) -> dict[str, Any]:
+def for_own_files(config: type, given: Mapping[str, Any], arch: str = "openflamingo") -> dict[str, Any]:
     """--train_data and --val_data take the place of the data that a preset or a stored run names, and the reverse."""
     given = dict(given)
-    named = [flag for flag in fields.named(config, "source") if flag not in OWN_FLAGS]
-    for flag, shards_flag in OWN_FLAGS.items():
-        if given.get(flag) and given.get(shards_flag):
-            raise UserError(f"--{flag} and --{shards_flag} both name the images with captions; give one of them")
+    for flag, shards_flag in {**CHAT_FLAGS, **OWN_FLAGS}.items():
         if given.get(shards_flag):
             given.setdefault(flag, "")
         if not given.get(flag):
             continue
-        replaced = named if flag == "train_data" else [name for name in named if name.startswith(("val_", "eval_"))]
-        given = {**{name: getattr(config(), name) for name in replaced}, **given}
         with blame(flag):
-            if is_shards(given[flag]):
-                given.update({shards_flag: given[flag], flag: ""})
+            names_shards = is_shards(given[flag])
+        may_differ = flag in OWN_FLAGS and arch == "openflamingo" and not names_shards  # one may hold conversations
+        if given.get(shards_flag) and not may_differ:
+            content = "the images with captions" if flag in OWN_FLAGS else "the conversations"
+            raise UserError(f"--{flag} and --{shards_flag} both name {content}; give one of them")
+        given = {**{name: getattr(config(), name) for name in _replaced_by(flag, config, given)}, **given}
+        if names_shards:
+            given.update({shards_flag: given[flag], flag: ""})
         if flag == "train_data" and given.get("mode", "train") == "train":
             given = {"caption_prompt": "", "text_shots": 0, **given}  # it is to be asked as it was taught
-    asks_for_split = (given.get("val_fraction") or given.get("val_split")) and not given.get("val_data")
-    if given.get("laion_shards") and asks_for_split:
+    has_files = given.get("train_data") or given.get("chat_data") or given.get("val_data")
+    asks_for_split = given.get("val_fraction") or given.get("val_split")
+    if (given.get("laion_shards") or given.get("chat_shards")) and asks_for_split and not has_files:
         raise UserError("shards have no splits, and none of them can be held out; give other shards as --val_data")
     return given
+
+
+def _replaced_by(flag: str, config: type, given: Mapping[str, Any]) -> list[str]:
+    """The flags whose data a preset or a stored run no longer brings. --chat_data adds to the other streams."""
+    named = [name for name in fields.named(config, "source") if name not in OWN_FLAGS]
+    if flag == "train_data":
+        return named
+    if flag in CHAT_FLAGS:
+        return [CHAT_FLAGS[flag]]
+    held_out = [name for name in named if name.startswith(("val_", "eval_"))]
+    return held_out if given.get("mode", "train") == "train" else [*held_out, "chat_data"]
 
 
 def _lines_for_stream(name: str) -> dict[str, str]:
@@ -174,6 +192,11 @@ def check_config(cfg: AnyConfig, streams: Iterable[str]) -> None:
         raise UserError("--save_checkpoints_to_wandb needs --wandb")
     if cfg.mode == "train":
         _check_towers(cfg)
+    names_a_model = cfg.init or cfg.resume_from_checkpoint or cfg.lm_path != type(cfg).lm_path
+    if cfg.preset == "instruct" and not names_a_model and not stored_config(cfg.out_dir):
+        raise UserError(
+            "--preset instruct continues a run; give it as --init, or start anew with --lm_path and a tower"
+        )
 
 
 def _check_towers(cfg: AnyConfig) -> None:
@@ -188,7 +211,7 @@ def _check_towers(cfg: AnyConfig) -> None:
 
 def _require_data(cfg: AnyConfig, streams: Iterable[str]) -> None:
     """Some stream must join every update."""
-    if cfg.train_data:
+    if cfg.train_data or cfg.chat_data:
         return
     choices = ["--train_data"]
     for name in streams:
@@ -201,7 +224,7 @@ def _require_data(cfg: AnyConfig, streams: Iterable[str]) -> None:
 
 def held_out_flags(config: type, streams: Iterable[str]) -> list[str]:
     """The flags that name something to evaluate."""
-    training = ["train_data", *(f"{name}_shards" for name in streams)]
+    training = ["train_data", "chat_data", *(f"{name}_shards" for name in streams)]
     return [flag for flag in fields.named(config, "source") if flag not in training]
 
 
@@ -218,6 +241,7 @@ def fill_in(cfg: AnyConfig, read_off: Mapping[str, Any], vocabulary: Vocabulary,
     for flag, value in values.items():
         if getattr(cfg, flag) is None:
             setattr(cfg, flag, value)
+    chats.settle_template(cfg, vocabulary)
     least = max(vocabulary.added) + 1
     if cfg.vocab_size < least:
         raise UserError(f"--vocab_size must be at least {least}, not {cfg.vocab_size}")

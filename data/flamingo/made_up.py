@@ -9,7 +9,7 @@ import numpy as np
 
 from ..console import say
 from ..run.fields import AnyConfig
-from . import batches
+from . import batches, chats, opening
 from .samples import IGNORE, Sample, read_document
 from .streams import ModelInput, StreamKind, frequency
 
@@ -48,8 +48,12 @@ def tokenizer(size: int) -> Any:
 def stream_names(cfg: AnyConfig, table: Mapping[str, StreamKind]) -> list[str]:
     """The streams that the flags name or, if they name none, those of the architecture's published runs."""
     named = [name for name in table if getattr(cfg, f"{name}_shards") and frequency(cfg, name)]
-    if cfg.train_data or named:
-        return ["laion", *named] if cfg.train_data else named
+    if cfg.chat_data or (cfg.preset == "instruct" and not cfg.train_data):
+        named.insert(0, chats.STREAM)
+    if cfg.train_data:
+        named.insert(0, "laion" if cfg.arch == "grounded" else opening.stream_of(cfg.train_data))
+    if named:
+        return list(dict.fromkeys(named))
     usual = ["laion", "pile" if cfg.arch == "grounded" else "mmc4"]
     say(f"no data is named: counting --{usual[0]}_shards and --{usual[1]}_shards")
     return usual

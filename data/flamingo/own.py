@@ -1,7 +1,7 @@
-"""A user's own files, read in place: --train_data and --val_data as the stream of captions, and as an exam.
+"""A user's own files, read in place, as a stream and as an exam: what both architectures need for that.
 
 A record is an image with a caption, with a question and its answer, or with a conversation. It is handed to the
-stream's reader as if a shard had held it.
+stream's reader as if a shard had held it. The turns here are the grounded model's; Flamingo's are in chats.py.
 """
 
 from __future__ import annotations
@@ -24,8 +24,9 @@ from ..formats.annotations import as_text
 from ..formats.layouts import Item
 from ..formats.records import ANSWER, CAPTION, CHAT, IMAGE, QUESTION, Record, Wanted
 from ..formats.shards import Members
-from ..run import effects, pictures
+from ..run import pictures
 from ..run.fields import AnyConfig
+from .chats import answers_of, parsed
 from .evals import PICTURED, RESULT_KEYS, Task
 from .streams import Stream, seed_of
 
@@ -41,24 +42,6 @@ Turn = dict[str, str]  # "from" human or gpt, and a "value"
 
 # ---------------------------------------------------------------------------------------------------------------------
 # Records
-
-
-def parsed(cell: Any) -> Any:
-    """A CSV holds a list as JSON. Any other text is text."""
-    if isinstance(cell, str) and cell.lstrip().startswith("["):
-        try:
-            return json.loads(cell)
-        except (ValueError, RecursionError):
-            pass
-    return cell
-
-
-def answers_of(record: Record) -> list[str]:
-    """One, or those of several people."""
-    found = parsed(record.values.get("answer", []))
-    listed = found if isinstance(found, list) else [found]
-    texts = [as_text(one.get("answer") if isinstance(one, dict) else one, record.where).strip() for one in listed]
-    return list(filter(None, texts))
 
 
 def turns_of(record: Record) -> list[Turn]:
@@ -105,6 +88,8 @@ def has_questions(source: Source) -> bool:
 class Records:
     """A source, with the methods of Shards that a Stream uses."""
 
+    stream = STREAM
+
     def __init__(self, source: Source) -> None:
         self.source = source
         self.counts = source.counts
@@ -126,7 +111,7 @@ class Records:
 
 class OwnStream(Stream):
     def __init__(self, flag: str, records: Records, seed: int, resample: bool) -> None:
-        self.name = STREAM
+        self.name = records.stream
         self.flag = flag
         self.shards = records  # type: ignore[assignment]
         self.order = Order(records.counts, seed, resample)
@@ -147,7 +132,7 @@ class Entry(NamedTuple):
 class Exam:
     """Held-out records that are answered as --mode predict answers its inputs, and then scored."""
 
-    name: str  # "caption" or "vqa", as the benchmarks whose scores it gives
+    name: str  # such as "caption", which begins the keys of its scores
     source: Source
     entries: Sequence[Entry]
 
@@ -213,12 +198,17 @@ def _to_answer(number: int, record: Record) -> list[Entry]:
     return [Entry(number, truth, {"chat": asked})] if asked and truth else []
 
 
+def caption_exams(source: Source, limit: int) -> list[Exam]:
+    """Each image is captioned once, if the records have captions."""
+    if source.columns and "caption" not in source.columns:  # a published layout names no columns
+        return []
+    images = source.by_image()
+    return [Exam("caption", images, entries_in(images, limit, _to_caption))]
+
+
 def text_exams(source: Source, limit: int) -> list[Exam]:
-    """Each image is captioned once. Of a conversation, the last question is asked."""
-    exams = []
-    if "caption" in source.columns or not source.columns:  # a published layout names no columns
-        images = source.by_image()
-        exams.append(Exam("caption", images, entries_in(images, limit, _to_caption)))
+    """Of a conversation, the last question is asked."""
+    exams = caption_exams(source, limit)
     if has_questions(source):
         exams.append(Exam("vqa", source, entries_in(source, limit, _to_answer)))
     return exams
@@ -257,14 +247,3 @@ def assembled(cfg: AnyConfig, train: Records | None, val: Records | None, exams:
     if val:
         held_out.append(OwnStream("val_data" if cfg.val_data else "train_data", val, seed=0, resample=False))
     return OwnFiles(streams, held_out, [exam for exam in exams if exam.entries and not benchmarks[exam.name]])
-
-
-def open_files(cfg: AnyConfig, on_rank_0: sources.OnRank0, training: bool) -> OwnFiles:
-    """In training, it also fills in --max_new_tokens, so that the run can say texts as long as those it learns."""
-    data = open_data(cfg, WANTED, on_rank_0, training)
-    train, val = (Records(source) if source else None for source in (data.train, data.val))
-    if train and train.has_questions:
-        effects.note_used(type(cfg), "vqa_prompt")  # by the loader's workers
-    if train and cfg.max_new_tokens is None:
-        cfg.max_new_tokens = LONGEST_ANSWER if train.has_questions else cfg.laion_max_tokens
-    return assembled(cfg, train, val, text_exams(data.val, cfg.eval_samples) if data.val else [])

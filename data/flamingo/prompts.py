@@ -8,18 +8,21 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..errors import Rejected
-from ..formats import images, records
+from ..errors import Rejected, UserError
+from ..formats import conversations, images, records
 from ..formats.annotations import as_text
+from ..formats.conversations import Turn
 from ..formats.records import Record, Wanted
 from ..run.fields import AnyConfig
-from . import batches, own
+from . import batches, chats
 from .evals import MAX_NEW_TOKENS, Task
-from .samples import IMAGE, MAX_CHARACTERS, Vocabulary, dialogue_ids
+from .samples import EOC, IMAGE, MAX_CHARACTERS, Vocabulary
 from .streams import ModelInput
 
 WANTED = Wanted(
-    {"image": records.IMAGE}, {"question": records.QUESTION, "prompt": records.PROMPT, "chat": records.CHAT}
+    {"image": records.IMAGE},
+    {"question": records.QUESTION, "prompt": records.PROMPT, "chat": records.CHAT},
+    imageless=("chat", "question"),
 )
 
 
@@ -48,28 +51,44 @@ class Prompter:
     def of(cls, cfg: AnyConfig, model: ModelInput) -> Prompter:
         tasks = {}
         for name, template in {"caption": cfg.caption_prompt, "vqa": cfg.vqa_prompt}.items():
-            tasks[name] = Task(name, template, [], [], [], cfg.max_new_tokens or MAX_NEW_TOKENS[name])
+            task = Task(name, template, [], [], [], cfg.max_new_tokens or MAX_NEW_TOKENS[name])
+            tasks[name] = task.for_model(cfg, model.vocabulary)
         return cls(model, tasks)
 
-    def read(self, record: Record) -> Prompt:
-        vocabulary: Vocabulary = self.model.vocabulary
-        asked = own.asked_in(own.turns_of(record))
-        task = self.tasks["vqa" if asked else "caption"]
-        if asked:
-            ids, _ = dialogue_ids(vocabulary, task.template, asked, self.model.context)
-        else:
-            prompt = as_text(record.values.get("prompt", task.template), record.where)
-            prompt = prompt if IMAGE in prompt else IMAGE * len(record.images) + prompt
-            ids = vocabulary.encode(vocabulary.parse(prompt[: MAX_CHARACTERS * self.model.context]))
+    def _question(self, record: Record, asked: list[Turn]) -> list[int]:
+        names_images = "image" in records.columns_in(record.row, WANTED)
+        if not (record.images or names_images or "chat" in record.values):  # its column may be misnamed
+            raise Rejected(
+                "missing_member", f"{record.where}: no image; for a question without one, leave `image` empty"
+            )
+        task = self.tasks["vqa"]
+        form = task.chat or chats.QuestionFormat(self.model.vocabulary, task.template)
+        try:
+            return form.prompt(asked, record.where)
+        except UserError as error:
+            raise Rejected("bad_text", str(error)) from None
 
+    def _text(self, record: Record) -> list[int]:
+        vocabulary: Vocabulary = self.model.vocabulary
+        if not record.images:
+            raise Rejected("missing_member", f"{record.where}: no image, and no question")
+        prompt = as_text(record.values.get("prompt", self.tasks["caption"].template), record.where)
+        prompt = prompt if IMAGE in prompt else IMAGE * len(record.images) + prompt
+        ids = vocabulary.encode(vocabulary.parse(prompt[: MAX_CHARACTERS * self.model.context]))
         markers = ids.count(vocabulary.image)
         if markers != len(record.images):
             problem = f"its text has {markers} {IMAGE} for {len(record.images)} images"
             raise Rejected("bad_text", f"{record.where}: {problem}")
+        return ids
+
+    def read(self, record: Record) -> Prompt:
+        asked = conversations.asked_in(chats.turns_of(record))
+        task = self.tasks["vqa" if asked else "caption"]
+        ids = self._question(record, asked) if asked else self._text(record)
         if len(ids) + task.max_new_tokens > self.model.context:
             problem = f"its text and --max_new_tokens exceed the model's {self.model.context} positions"
             raise Rejected("too_large", f"{record.where}: {problem}")
-        shown = [record.image(number=number) for number in range(markers)]
+        shown = [record.image(number=number) for number in range(ids.count(self.model.vocabulary.image))]
         return Prompt(task.name, ids, [images.centre_square(image, self.model.image_size) for image in shown])
 
     def collate(self, prompts: Sequence[Prompt]) -> list[Group]:
@@ -80,3 +99,12 @@ class Prompter:
             if rows:
                 groups.append(Group(task, numbers, batches.for_prompts(rows, self.model.vocabulary.image)))
         return groups
+
+
+def for_sample(cfg: AnyConfig, vocabulary: Vocabulary, prompt: str) -> tuple[list[int], int]:
+    """(ids, the token to stop at). To a model of conversations, a --prompt without <|endofchunk|> is a question."""
+    if not (cfg.chat_template and cfg.prompt) or EOC in prompt:
+        return vocabulary.encode(vocabulary.parse(prompt)), vocabulary.eoc
+    form = chats.format_of(cfg, vocabulary)
+    asked = conversations.with_images([Turn.showing("user", prompt)], prompt.count(IMAGE), "--prompt")
+    return form.prompt(asked, "--prompt"), form.end

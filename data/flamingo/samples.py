@@ -1,7 +1,7 @@
 """From a record of a shard to a sample: token ids, labels and images.
 
 A record is a dict of its files' contents by extension, such as {"jpg": b"...", "txt": b"..."}. The `read_*` functions
-at the end are those that the script's table of streams names.
+at the end are those that the script's table of streams names, with one more in chats.py.
 """
 
 from __future__ import annotations
@@ -10,14 +10,13 @@ import base64
 import hashlib
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from ..errors import Rejected, UserError
-from ..formats import conversations
 from ..formats import images as image_files
 from ..formats import text as text_files
 from ..run.fields import AnyConfig
@@ -102,31 +101,6 @@ def caption(vocabulary: Vocabulary, text: str, image: Any, limit: int) -> Sample
     ids, cut = tokenize(vocabulary, [vocabulary.image, text.strip(), vocabulary.eoc, vocabulary.eos], limit)
     labels = np.where(ids == vocabulary.image, IGNORE, ids)
     return Sample(ids, labels, [image], cut)
-
-
-def dialogue_ids(
-    vocabulary: Vocabulary, template: str, turns: Sequence[Mapping[str, str]], limit: int
-) -> tuple[list[int], list[bool]]:
-    """(the ids of an <image> and a conversation about it, whether each is of an answer). Questions get the template."""
-    texts = [turn["value"][: MAX_CHARACTERS * limit].encode(errors="replace").decode() for turn in turns]
-    ids: list[int] = []
-    is_answer: list[bool] = []
-    for turn, text in zip(turns, texts):
-        question = template.replace("{question}", text) if turn["from"] == "human" else ""
-        asked = vocabulary.plain(question) if ids else vocabulary.encode([vocabulary.image, question])
-        answered = [] if turn["from"] == "human" else [*vocabulary.plain(text), vocabulary.eoc]
-        ids += asked + answered
-        is_answer += [False] * len(asked) + [True] * len(answered)
-    return ids, is_answer
-
-
-def dialogue(
-    vocabulary: Vocabulary, template: str, turns: Sequence[Mapping[str, str]], image: Any, limit: int
-) -> Sample:
-    """Only the answers are targets, each with its <|endofchunk|>."""
-    ids, is_answer = dialogue_ids(vocabulary, template, turns, limit)
-    kept = np.array(ids[:limit], np.int64)
-    return Sample(kept, np.where(is_answer[:limit], kept, IGNORE), [image], len(ids) > limit)
 
 
 def plain_text(vocabulary: Vocabulary, text: str, limit: int) -> Sample:
@@ -252,6 +226,7 @@ class Settings(NamedTuple):
     rules: DocumentRules
     rng: np.random.RandomState | None  # draw from this alone, so that resuming stays exact; None for held-out records
     cfg: AnyConfig  # for flags of your own
+    chat: Any = None  # the format of conversations, if a stream may have any; see chats.py
 
 
 def text_member(members: dict[str, bytes], extension: str) -> str:
@@ -268,14 +243,10 @@ def text_member(members: dict[str, bytes], extension: str) -> str:
 
 
 def read_caption(record: dict[str, bytes], settings: Settings) -> Sample:
-    """An image and its .txt or, in place of that, a .json with a conversation about it."""
+    """An image and its .txt."""
+    if "txt" not in record and re.search(rb'"(conversations|messages|question)"', record.get("json", b"")):
+        raise UserError("these shards hold conversations; give them to --chat_shards or --val_chat_shards")
     image = image_files.among(record)
-    if "txt" not in record and b'"conversations"' in record.get("json", b""):
-        try:
-            turns = conversations.read(json.loads(text_member(record, "json")), "its .json").turns
-        except (UserError, ValueError, AttributeError, RecursionError) as error:
-            raise Rejected("bad_json", str(error)) from None
-        return dialogue(settings.vocabulary, settings.cfg.vqa_prompt, turns, image, settings.max_tokens)
     return caption(settings.vocabulary, text_member(record, "txt"), image, settings.max_tokens)
 
 

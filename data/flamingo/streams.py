@@ -20,7 +20,7 @@ from ..errors import Rejected, UserError, blame
 from ..formats import files, images
 from ..formats.shards import Shards
 from ..run.fields import AnyConfig
-from . import batches, looks
+from . import batches, chats, looks
 from .batches import ORIGINAL_STREAMS
 from .samples import DocumentRules, Sample, Settings, Vocabulary, read_caption, read_document, read_text
 from .samples import text_member as text_member  # can be imported from here too
@@ -54,7 +54,7 @@ class Stream:
 
     def limit_flag(self) -> str:
         """The flag at which Flamingo cuts its samples."""
-        return "qa_max_tokens" if self.has_questions else f"{self.name}_max_tokens"
+        return f"{self.name}_max_tokens"
 
     def ranges(self, positions: Iterable[int]) -> list[files.Range]:
         """The bytes that hold these positions, so that they can be fetched ahead."""
@@ -128,7 +128,7 @@ def open_held_out(cfg: AnyConfig, names: Iterable[str], prefix: str = "val_") ->
 
 def fingerprints(names: Iterable[str], streams: Iterable[Stream]) -> dict[str, str | None]:
     """What identifies each stream's training data, by flag; None for a stream that is not in use."""
-    unused = dict.fromkeys(["train_data", *(f"{name}_shards" for name in names)])
+    unused = dict.fromkeys(["train_data", "chat_data", *(f"{name}_shards" for name in names)])
     return {**unused, **{stream.flag: stream.shards.fingerprint() for stream in streams}}
 
 
@@ -171,6 +171,7 @@ class Reader:
     flip: bool
     cfg: AnyConfig = None  # passed on to the streams' functions
     fast_decode: bool = False  # a large JPEG is decoded no larger than it must be
+    chat: chats.Format | None = None  # passed on too
     known: dict[str, tuple[Callable[..., Sample], int]] = field(init=False, default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -186,7 +187,7 @@ class Reader:
         if stream not in self.known:
             raise UserError(f"the stream {stream!r} has no reader; give it a row in the script's table of streams")
         read, max_tokens = self.known[stream]
-        sample = read(members, Settings(self.vocabulary, max_tokens, self.rules, rng, self.cfg))
+        sample = read(members, Settings(self.vocabulary, max_tokens, self.rules, rng, self.cfg, self.chat))
         markers = int((sample.ids == self.vocabulary.image).sum())
         if markers > len(sample.images):
             raise UserError(f"the reader of {stream!r} gave {markers} <image> tokens for {len(sample.images)} images")
@@ -263,7 +264,8 @@ def builder(
 ) -> BatchBuilder:
     """It reads only the flags that these streams use, so that any other is reported if it is given."""
     kinds = [table[stream.name] for stream in streams]
-    may_read_documents = any(kind.read not in (read_caption, read_text) for kind in kinds)
+    may_read_documents = any(kind.read not in (read_caption, read_text, chats.read_conversation) for kind in kinds)
+    reads_chats = any(kind.read is chats.read_conversation for kind in kinds)
     trains_on_images = training and any(kind.has_images for kind in kinds)
     reader = Reader(
         model.vocabulary,
@@ -275,6 +277,7 @@ def builder(
         flip=trains_on_images and cfg.flip,
         cfg=cfg,
         fast_decode=trains_on_images and cfg.fast_decode,
+        chat=chats.format_of(cfg, model.vocabulary) if reads_chats else None,
     )
     for stream in streams:
         flag = stream.limit_flag()

@@ -51,6 +51,7 @@ class Wanted(NamedTuple):
     any_of: Sequence[str] = ()  # optional roles of which one must be filled
     key: Sequence[str] = ()  # without an image: the roles that make records belong together, such as the prompt
     reader: Callable[[str], Iterable[tuple[str, dict[str, Any]]]] | None = None  # of one file, in place of tables.read
+    imageless: Sequence[str] = ()  # roles with which a row may lack a required image; with "chat", a whole table may
 
     @property
     def roles(self) -> dict[str, Sequence[str]]:
@@ -131,13 +132,16 @@ def columns_in(names: Iterable[str], wanted: Wanted) -> dict[str, str]:
 def lacking(filled: Iterable[str], wanted: Wanted) -> list[str]:
     """The roles that keep a record from being used: a required one, or else all of `any_of`."""
     present = set(filled)
+    if "chat" in present and "chat" in wanted.imageless:
+        present.add("image")
     absent = [role for role in wanted.required if role not in present]
     return absent[:1] or ([] if present.intersection(wanted.any_of) else list(wanted.any_of))
 
 
 def checked(record: Record, wanted: Wanted) -> Record:
     """With an error, if it lacks what is wanted."""
-    absent = lacking([*record.values, "image"] if record.images else record.values, wanted)
+    is_provided = record.images or record.values.keys() & wanted.imageless
+    absent = lacking([*record.values, "image"] if is_provided else record.values, wanted)
     return record._replace(error=f"no {' or '.join(absent)}") if absent and not record.error else record
 
 

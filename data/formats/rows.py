@@ -84,7 +84,8 @@ class FileReader:
             return self.wanted.reader(url)
         if not tables.has_records(url) and (role := self._role_of_lines(url)):
             return _lines(url, self.wanted.usual_column(role))
-        needed = list(self.wanted.required.values())
+        in_place_of = {"image": self.roles["chat"]} if "chat" in self.wanted.imageless else {}
+        needed = [[*names, *in_place_of.get(role, ())] for role, names in self.wanted.required.items()]
         if self.wanted.any_of:
             needed.append([name for role in self.wanted.any_of for name in self.roles[role]])
         return tables.read(url, *needed, lenient=self.for_inputs)

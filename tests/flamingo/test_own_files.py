@@ -117,17 +117,6 @@ def test_csv_json_lines_and_parquet_give_the_same_losses_on_any_number_of_ranks(
     harness.demo(FLAMINGO, as_csv, f"--train_data {tmp_path}/csv/a.csv --steps 3").refuses("--train_data was")
 
 
-def test_only_a_conversations_answers_are_targets_and_its_last_question_is_asked(photos, tmp_path):
-    turns = [("user", "<image>\nWhat is above?"), ("assistant", "a cross"), ("user", "Below?"), ("assistant", "red")]
-    messages = [{"role": role, "content": content} for role, content in turns]
-    table = write(tmp_path / "chat.jsonl", [{"image": str(photos[0] / "00.png"), "messages": messages}])
-    builder, (exam,) = opened("--train_data", table, "--val_data", table, "--vqa_prompt", "Q:{question}")
-    example = builder.shown(builder([range(1)])[0]).example
-    assert example == "<image>Q:What is above?[[a cross<|endofchunk|>]]Q:Below?[[red<|endofchunk|>]]"
-    (entry,) = exam.entries
-    assert exam.name == "vqa" and entry.truth == ["red"] and entry.values["chat"][-1]["value"] == "Below?"
-
-
 def test_cocos_captions_get_the_boxes_of_the_instances_beside_them():
     annotations = DEMO / "annotations"
     builder, exams = opened(
