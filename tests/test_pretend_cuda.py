@@ -104,12 +104,14 @@ def thorough(*args, **options):
     return pytest.param(Case(*args, **options), marks=pytest.mark.thorough)
 
 
+ASKED = ("image", "question")
 CASES = [
     Case("lora", columns=("context",)),
     Case("flamingo"),
     Case("grounded"),
     Case("mae", answers=("embed",)),
     Case("xvlm", waits=NEGATIVES, answers=("embed", "predict --text red")),
+    thorough("flamingo", "--chat_data {chats} --val_chat_data {chats} --lora --unfreeze both", columns=ASKED),
     thorough("mae", "--task finetune", answers=("predict", "embed")),
     thorough("mae", "--task probe"),
     thorough("xvlm", "--task itr_coco --init {pretrained}", NEGATIVES, answers=("predict --text red",)),
@@ -137,20 +139,21 @@ def by_function(waits):
     return counts
 
 
-def write_inputs(folder, columns):
+def write_inputs(folder, columns, name="inputs.jsonl"):
     """A table of two rows."""
     Image.new("RGB", (40, 30), "red").save(folder / "red.png")
     cells = {"image": "red.png", "images": ["red.png", "red.png"]}
-    row = {name: cells.get(name, "a red circle") for name in columns}
-    (folder / "inputs.jsonl").write_text(f"{json.dumps(row)}\n" * 2)
-    return folder / "inputs.jsonl"
+    row = {column: cells.get(column, "a red circle") for column in columns}
+    (folder / name).write_text(f"{json.dumps(row)}\n" * 2)
+    return folder / name
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: "-".join([case.recipe, *case.flags.split()[1:2]]))
 def test_a_recipe_runs_on_the_device_and_waits_only_where_it_must(case, unbroken, tmp_path):
     recipe, run = RECIPES[case.recipe], tmp_path / "run"
     pretrained = unbroken(recipe) if "{pretrained}" in case.flags else None
-    job, updates = train(recipe, run, case.flags.format(pretrained=pretrained))
+    chats = write_inputs(tmp_path, (*ASKED, "answer"), "chats.jsonl")
+    job, updates = train(recipe, run, case.flags.format(pretrained=pretrained, chats=chats))
     stage = run / "finetune" if (run / "finetune").exists() else run
     assert "1 x cuda in bf16" in job.output and None not in column(stage) and (run / "DONE").exists()
     assert set(column(stage, "peak_memory")) == {pretend_cuda.PEAK_MEMORY} and column(stage, "mfu")[-1] > 0

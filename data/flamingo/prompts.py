@@ -56,8 +56,8 @@ class Prompter:
         return cls(model, tasks)
 
     def _question(self, record: Record, asked: list[Turn]) -> list[int]:
-        names_images = "image" in records.columns_in(record.row, WANTED)
-        if not (record.images or names_images or "chat" in record.values):  # its column may be misnamed
+        is_bare_question = "question" in record.values and "chat" not in record.values and not record.images
+        if is_bare_question and "image" not in records.columns_in(record.row, WANTED):  # its column may be misnamed
             raise Rejected(
                 "missing_member", f"{record.where}: no image; for a question without one, leave `image` empty"
             )

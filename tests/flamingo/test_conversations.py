@@ -203,12 +203,13 @@ def test_shards_hold_the_same_conversations(photos, tmp_path):  # noqa: F811
 
 def test_conversations_mix_with_the_other_streams_at_any_world_size_and_resume(talks, unbroken, tmp_path):
     flags = f"--chat_data {talks} --val_chat_data {talks} --batch_size_chat 32 --loss_multiplier_chat 0.5"
+    flags += " --eval_every 0 --eval_samples 4 --eval_captions="
     one, sharded = tmp_path / "one", tmp_path / "sharded"
     assert "had no effect" not in demo(one, flags).succeeds().output
     first, reference = rows(one)[0], rows(unbroken(RECIPE))[0]
     assert first["loss"] == pytest.approx(0.5 * first["loss_chat"] + reference["loss_laion"] + reference["loss_mmc4"])
 
-    flags += " --parallel fsdp --gradient_accumulation_steps 2 --workers 1"
+    flags += " --parallel fsdp --gradient_accumulation_steps 2"
     demo(sharded, flags, ranks=2).succeeds()
     assert column(sharded) == pytest.approx(column(one), abs=1e-4)
     assert evaluation(sharded) == pytest.approx(evaluation(one), abs=1e-4)
@@ -231,7 +232,7 @@ def test_each_stream_takes_one_flag(talks, photos, tmp_path):  # noqa: F811
         opened("--train_data", talks, "--chat_data", talks)
     with pytest.raises(UserError, match="--train_data and --laion_shards both name the images with captions"):
         opened("--train_data", captions, "--laion_shards", shards)
-    with pytest.raises(UserError, match="--chat_data: .*no field answer"):
+    with pytest.raises(UserError, match="--chat_data: .*answer/answers"):
         opened("--chat_data", captions)
 
 
