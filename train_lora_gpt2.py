@@ -1,22 +1,22 @@
-"""LoRA: fine-tune GPT-2 to describe records, from the raw data to the scores.
+"""LoRA: fine-tune GPT-2 or a chat model, from the raw data to the scores.
 
     python train_lora_gpt2.py                                        # the demo: no network, no files
-    python train_lora_gpt2.py --preset e2e_small --train_data pairs.csv --val_fraction 0.1 --out_dir runs/mine
+    python train_lora_gpt2.py --preset chat --train_data chats.jsonl --val_fraction 0.1 --out_dir runs/mine
     python train_lora_gpt2.py --mode predict --init runs/mine --inputs prompts.csv --output answers.csv
 
-GPT-2 stays frozen, and two thin matrices in each attention layer learn a change to its weights. This is Hu et al. 2021,
-as built in microsoft/LoRA, whose flags and files work here.
+The model stays frozen, and two thin matrices beside a projection learn a change to its weights. This is Hu et al. 2021,
+as built in microsoft/LoRA, whose flags and files work here. So do PEFT's adapters.
 
 Map of this file (data/lora/ reads and writes the files; docs/developing.md shows how to edit):
 
     Config       every flag
-    Model        LoRA, Block, GPT2 with its loss terms
+    Model        the LoRA layers; LanguageModel with its loss terms; GPT2; Decoder, for Llama and its like
     Optimizer    the original's AdamW, and its schedules
     train        the loop
-    Decoding     beam search
+    Decoding     beam search and sampling
     Evaluation
-    Answers      predict, from_pretrained, sampling and export
-    Details      the chunked loss, Plan, building the model
+    Answers      predict, from_pretrained, the chat in the terminal, export
+    Details      the chunked loss, attention on packed rows, Plan, building the model
     Presets, main
 
 Shapes: B rows, T tokens in a row, N tokens in a batch, M targets, K beams, S cached tokens, H heads, D width, r rank,
@@ -28,7 +28,8 @@ from __future__ import annotations
 import functools
 import math
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -41,37 +42,37 @@ if TYPE_CHECKING or not __package__:  # a plain file in a clone
     import common
     from data import former
     from data.batching import loader
-    from data.batching.order import Tally
+    from data.batching.order import Tally, generator
     from data.batching.packing import Runs
     from data.console import say, world_size
     from data.errors import UserError, blame, exit_on_user_error
     from data.formats import files, text, weights
-    from data.lora import batches, demo, evals, original
+    from data.lora import adapters, batches, demo, encoders, evals, families, original, terminal
     from data.lora import export as lora_export
     from data.lora import flags as lora_flags
     from data.lora.batches import Batch
     from data.run import answers, checkpoints, costs, exports, fields, flags, predictor
-    from data.run.fields import fixed, option, per_start, pretrained, shape, source
-    from data.run.kinds import Amount, BatchSize, Count, CountOrZero, Length
+    from data.run.fields import fixed, inherited, option, per_start, pretrained, shape, source
+    from data.run.kinds import Amount, BatchSize, Count, CountOrZero, Length, Share
 else:  # installed as nanorecipes
     from . import common
     from .data import former
     from .data.batching import loader
-    from .data.batching.order import Tally
+    from .data.batching.order import Tally, generator
     from .data.batching.packing import Runs
     from .data.console import say, world_size
     from .data.errors import UserError, blame, exit_on_user_error
     from .data.formats import files, text, weights
-    from .data.lora import batches, demo, evals, original
+    from .data.lora import adapters, batches, demo, encoders, evals, families, original, terminal
     from .data.lora import export as lora_export
     from .data.lora import flags as lora_flags
     from .data.lora.batches import Batch
     from .data.run import answers, checkpoints, costs, exports, fields, flags, predictor
-    from .data.run.fields import fixed, option, per_start, pretrained, shape, source
-    from .data.run.kinds import Amount, BatchSize, Count, CountOrZero, Length
+    from .data.run.fields import fixed, inherited, option, per_start, pretrained, shape, source
+    from .data.run.kinds import Amount, BatchSize, Count, CountOrZero, Length, Share
 
 if TYPE_CHECKING:
-    from transformers import GPT2Config
+    from transformers import GPT2Config, PreTrainedModel
 
 # ---------------------------------------------------------------------------------------------------------------------
 # Config
@@ -90,10 +91,12 @@ class Config:
     mode: Literal["train", "eval", "sample", "predict", "export"] = per_start("train")  # * what to do
     out_dir: str = per_start("")  # * folder or URL, resumed if it has a checkpoint; default: $PT_OUTPUT_DIR or in runs/
     run_name: str = ""  # the run's name in wandb
-    init: str = per_start("")  # * starting weights: our run, checkpoint or export, or the original's .pt file
+    init: str = per_start(
+        ""
+    )  # * starting weights: our run, checkpoint or export, a PEFT adapter, the original's .pt file
     init_partial: bool = per_start(False)  # let --init leave out, and list, the tensors that do not fit
     best: bool = False  # * evaluate, sample and export the weights with the lowest validation loss, not the last
-    seed: int = fixed(10)  # * seed of the adapter, the sample order and dropout
+    seed: int = fixed(10)  # * seed of the adapter, the sample order, dropout and sampling
     offline: bool = per_start(False)  # use local model files only, and keep wandb offline
     dry_run: bool = per_start(False)  # * say what training would cost, and stop; needs no weights, data or GPU
     world_size: CountOrZero = per_start(0)  # for --dry_run: the number of devices; default: the launcher's
@@ -101,9 +104,13 @@ class Config:
     output: str = per_start("")  # * its answers: .jsonl, .csv or .parquet; for --dry_run, a JSON file of its figures
 
     # Model. pretrained, shape: --init brings it along, and a run cannot change it
-    model_card: str = pretrained("gpt2.md")  # * gpt2.sm, gpt2.md, gpt2.lg, or any GPT-2 by hub name or folder
+    model_card: str = pretrained("gpt2.md")  # * gpt2.sm, gpt2.md, gpt2.lg; a Llama, Qwen, ... by hub name or folder
     lora_dim: CountOrZero | None = shape(None)  # * the rank; 0 fine-tunes every weight. Default: as in --init, or 0
     lora_alpha: float | None = shape(None)  # * the adapter is scaled by alpha / rank. Default: 128
+    lora_targets: list[str] = shape([])  # * projections to adapt: q_proj up_proj ..., or all. Default: queries, values
+    lora_ranks: dict[str, int] = shape({})  # other ranks for some projections, such as down_proj=32
+    lora_alphas: dict[str, float] = shape({})  # other alphas, likewise
+    rslora: bool = shape(False)  # scale by alpha / sqrt(rank), which suits high ranks (Kalajdzievski 2023)
     lora_dropout: Amount = fixed(0.0, below=1)  # dropout on the adapter's input
 
     # Data. source: names data. fixed: a run cannot change it
@@ -115,6 +122,7 @@ class Config:
     context_column: str = ""  # * the input's column; default: instruction, then context, input, prompt or source
     completion_column: str = ""  # * the column to be learnt; default: completion, ref, output, response or target
     data_kind: Literal["auto", "pairs", "records", "plain"] = "auto"  # plain: prompts are continued. auto: as trained
+    chat_template: str = inherited("auto")  # auto: the model's own, else plain; for GPT-2, pairs. Or a Jinja file
     tokenize_e2e: bool = True  # split the references of E2E's CSV into words, as in the original's text files
     seq_len: Length = fixed(512)  # * tokens in a row; longer rows are cut
     workers: CountOrZero = 0  # loader processes for each rank
@@ -129,6 +137,7 @@ class Config:
     obj: Literal["clm", "jlm"] = fixed("clm")  # clm learns the completion, jlm the context too
     label_smooth: Amount = option(0.0, below=1)  # label smoothing, in training only
     lr: Amount = 1e-5  # * peak learning rate
+    lora_b_lr_ratio: Amount = 1.0  # the B matrices learn at this many times --lr (LoRA+, Hayou et al. 2024)
     lr_scheduler: Literal["linear", "cosine", "constant", "cycle", "inv_sqrt", "dev_perf"] = "linear"  # the schedule
     warmup_steps: CountOrZero = 0  # * updates of linear warm-up from 0
     i_steps: str = "0"  # for the schedule cycle: the steps, with commas, at which the rate is --i_lrs
@@ -146,15 +155,21 @@ class Config:
     eval_samples: CountOrZero = 0  # * at most this many rows for the loss, and contexts for the scores; 0 for all
     loss_samples: CountOrZero | None = None  # another limit for the loss alone, which is taken more often
     generate: bool = False  # * after training, or in --mode eval: generate for each context and score the texts
-    prompt: str = ""  # * the context for --mode sample; default: the first that is held out
+    prompt: str = ""  # * the context for --mode sample; without one, that mode is a chat in the terminal
+    system: str = per_start("")  # the system's text in --mode sample
     batch_size: BatchSize = 10  # contexts that the beam search takes at once; in training see --train_batch_size
     beam: Count = 1  # * hypotheses that the search keeps; 1 is greedy
+    temperature: Amount | None = None  # * above 0, tokens are drawn. Default: 1 with --top_p or --top_k, else 0
+    top_p: Share = 1.0  # draw among the likeliest tokens that together have this probability
+    top_k: CountOrZero = 0  # draw among this many of the likeliest tokens; 0 for all
     eval_len: Count = 256  # * tokens generated at most
     min_length: CountOrZero = 0  # tokens generated before a stop is allowed
     length_penalty: float = 1.0  # a hypothesis's score is divided by its length to this power
-    no_repeat_ngram_size: CountOrZero = 4  # no n-gram is generated twice; 0 for no such rule
+    no_repeat_ngram_size: CountOrZero = (
+        4  # no n-gram is generated twice; 0, as other models than GPT-2 have it, for no rule
+    )
     repetition_penalty: float = option(1.0, least=1e-12)  # above 1, tokens already generated become less likely
-    eos_token_id: list[int] = option([])  # stop tokens besides <|endoftext|>
+    eos_token_id: list[int] = option([])  # stop tokens besides the model's own
     ref_type: Literal["auto", "e2e", "webnlg", "dart"] = "auto"  # which benchmark's scores; auto goes by the data
     ref_num: Count = 4  # WebNLG and DART: references for each context
     tokenize: bool = False  # split off punctuation before scoring
@@ -204,8 +219,31 @@ class Linear(nn.Module):
         return torch.addmm(self.bias, x, self.weight)
 
 
+class LoRALinear(nn.Module):
+    """Any projection, with a low-rank change: W x + scale * B A x (equation 3)."""
+
+    def __init__(self, base: nn.Linear | Linear, rank: int, scale: float, dropout: float) -> None:
+        super().__init__()
+        self.weight = base.weight
+        self.bias = base.bias
+        self.is_transposed = isinstance(base, Linear)
+        self.scale = scale
+        self.dropout = dropout
+        inputs, outputs = base.weight.shape if self.is_transposed else base.weight.T.shape
+        bound = inputs**-0.5
+        self.lora_A = nn.Parameter(torch.empty(rank, inputs).uniform_(-bound, bound))
+        self.lora_B = nn.Parameter(torch.zeros(outputs, rank))  # zero: step 0 is the pretrained model
+
+    def forward(self, x: Tensor) -> Tensor:
+        tokens = x.flatten(0, -2)  # (N, in)
+        frozen = F.linear(tokens, self.weight.T if self.is_transposed else self.weight, self.bias)  # (N, out)
+        low = F.linear(F.dropout(tokens, self.dropout, self.training), self.lora_A)  # (N, r)
+        changed = torch.addmm(frozen, low, self.lora_B.T, alpha=self.scale)
+        return changed.unflatten(0, x.shape[:-1])
+
+
 class LoRA(Linear):
-    """The fused q, k, v projection, with a low-rank change to q and to v: W x + (alpha / r) B A x (equation 3)."""
+    """The original's layer: GPT-2's fused q, k, v projection, with one low-rank change to q and another to v."""
 
     def __init__(self, base: Linear, rank: int, alpha: float, dropout: float) -> None:
         super().__init__(*base.weight.shape)
@@ -216,12 +254,81 @@ class LoRA(Linear):
         width = len(base.weight)
         bound = width**-0.5
         self.lora_A = nn.Parameter(torch.empty(2 * rank, width).uniform_(-bound, bound))  # A_q above A_v
-        self.lora_B = nn.Parameter(torch.zeros(2 * width, rank))  # B_q above B_v. Zero: step 0 is the pretrained model
+        self.lora_B = nn.Parameter(torch.zeros(2 * width, rank))  # B_q above B_v
 
     def forward(self, x: Tensor) -> Tensor:
         low = F.linear(F.dropout(x, self.dropout, self.training), self.lora_A)  # (N, 2r)
         up = original.spread(self.lora_B)  # (3D, 2r): B_q and B_v in their places, with zeros for k
         return torch.addmm(super().forward(x), low, up.T, alpha=self.scale)  # (N, 3D)
+
+
+class LanguageModel(nn.Module):
+    """A pretrained model with adapters, on rows packed end to end. Any weight that is added to it trains."""
+
+    config: Any  # transformers'
+    prefix: str  # of the names that its weights have in transformers' base model
+    ends: list[int]  # the tokens that end a text
+
+    def blocks(self) -> list[Any]:
+        """The repeated layers, each of which FSDP shards and --compile compiles by itself."""
+        raise NotImplementedError
+
+    def hidden(
+        self, ids: Tensor, positions: Tensor, rows: Any, wanted: Tensor | None, cache: Cache | None = None
+    ) -> Tensor:
+        """(N,) -> (M, D): the last layer's states of the tokens `wanted`, or of all."""
+        raise NotImplementedError
+
+    def output_weight(self) -> Tensor:
+        """(V, D)"""
+        raise NotImplementedError
+
+    def add_adapters(self, cfg: Config, pretrained: Iterable[str]) -> None:
+        """Freeze the pretrained weights, and put a LoRA layer in the place of each chosen projection."""
+        self.pretrained = set(pretrained)  # their names
+        self.changed: set[str] = set()  # frozen ones that --init replaced, and that checkpoints must therefore hold
+        layers = [name for name, layer in self.named_modules() if isinstance(layer, (nn.Linear, Linear))]
+        self.projections = [name for name in layers if f"{name}.weight" in self.pretrained and name != "head"]
+        if not cfg.lora_dim:
+            return
+        for name, weight in self.named_parameters():
+            if name in self.pretrained:
+                weight.requires_grad_(False)
+        for name, (rank, alpha) in adapters.chosen(cfg, self.projections).items():
+            base: Any = self.get_submodule(name)
+            scale = alpha / (math.sqrt(rank) if cfg.rslora else rank)
+            if isinstance(base, Linear) and not cfg.lora_targets:
+                self.set_submodule(name, LoRA(base, rank, scale * rank, cfg.lora_dropout))
+            else:
+                self.set_submodule(name, LoRALinear(base, rank, scale, cfg.lora_dropout))
+
+    def trained(self) -> list[str]:
+        return list(common.trained(self))
+
+    def own_weights(self) -> list[str]:
+        """The tensors that the pretrained model does not bring."""
+        return [name for name in self.state_dict() if name not in self.pretrained]
+
+    def logits(self, h: Tensor) -> Tensor:
+        with torch.autocast(h.device.type, enabled=False):  # GPT-2's logits are near -100, where bf16 has steps of 0.5
+            return F.linear(h.float(), self.output_weight())  # (M, V)
+
+    def counts(self, batch: Batch) -> dict[str, int]:
+        """What a loss term can be a mean over."""
+        return {"targets": len(batch.targets), "tokens": len(batch.ids)}
+
+    def losses(self, batch: Batch, smoothing: float = 0.0) -> dict[str, common.Term]:
+        """The loss terms. One more entry is all that a new term needs: it is averaged, logged and validated."""
+        h = self.hidden(batch.ids, batch.positions, batch.rows, batch.predictors)  # (M, D)
+        cross_entropy = HeadLoss.apply(h, self.output_weight(), batch.targets, smoothing, torch.is_grad_enabled())
+        return {
+            "main": common.Term(cross_entropy, over="targets"),
+        }
+
+    def forward(self, batch: Batch, smoothing: float = 0.0, named: bool = False) -> Any:
+        """The loss terms if `named`, else the summed cross-entropy."""
+        terms = self.losses(batch, smoothing)
+        return terms if named else terms["main"].total
 
 
 class Block(nn.Module):
@@ -255,37 +362,25 @@ class Block(nn.Module):
         return x + self.mlp["c_proj"](hidden)
 
 
-class GPT2(nn.Module):
-    """GPT-2 without dropout, as in the original, on rows packed end to end. Any weight that is added here trains."""
+class GPT2(LanguageModel):
+    """GPT-2 without dropout, as in the original."""
+
+    prefix = ""
 
     def __init__(self, cfg: Config, config: GPT2Config, pretrained: dict[str, Tensor]) -> None:
         super().__init__()
         self.config = config
+        self.ends = families.listed(config.eos_token_id)
         self.wte = nn.Embedding(config.vocab_size, config.n_embd, device="meta")  # tokens, and the output layer too
         self.wpe = nn.Embedding(config.n_positions, config.n_embd, device="meta")  # positions
         self.h = nn.ModuleList(Block(config) for _ in range(config.n_layer))
         self.ln_f = nn.LayerNorm(config.n_embd, config.layer_norm_epsilon)
-
         self.load_state_dict(pretrained, strict=False, assign=True)
-        self.pretrained = set(pretrained)  # the names of GPT-2's own weights
-        self.changed: set[str] = set()  # frozen ones that --init replaced, and that checkpoints must therefore hold
-        if cfg.lora_dim:
-            for name in pretrained:
-                self.get_parameter(name).requires_grad_(False)
-            for block in self.blocks():
-                block.attn["c_attn"] = LoRA(block.attn["c_attn"], cfg.lora_dim, cfg.lora_alpha or 0, cfg.lora_dropout)
+        self.add_adapters(cfg, pretrained)
         # Add layers of your own here, or in Block.
 
     def blocks(self) -> list[Any]:
-        """The repeated layers, each of which FSDP shards and --compile compiles by itself."""
         return list(self.h)
-
-    def trained(self) -> list[str]:
-        return list(common.trained(self))
-
-    def own_weights(self) -> list[str]:
-        """The tensors that the pretrained model does not bring."""
-        return [name for name in self.state_dict() if name not in self.pretrained]
 
     def hidden(
         self, ids: Tensor, positions: Tensor, rows: Runs, wanted: Tensor | None, cache: Cache | None = None
@@ -296,26 +391,40 @@ class GPT2(nn.Module):
             x = block(x, rows, wanted if is_last else None, cache)
         return self.ln_f(x)  # (M, D)
 
-    def logits(self, h: Tensor) -> Tensor:
-        with torch.autocast(h.device.type, enabled=False):  # GPT-2's logits are near -100, where bf16 has steps of 0.5
-            return F.linear(h.float(), self.wte.weight)  # (M, V)
+    def output_weight(self) -> Tensor:
+        return self.wte.weight
 
-    def counts(self, batch: Batch) -> dict[str, int]:
-        """What a loss term can be a mean over."""
-        return {"targets": len(batch.targets), "tokens": len(batch.ids)}
 
-    def losses(self, batch: Batch, smoothing: float = 0.0) -> dict[str, common.Term]:
-        """The loss terms. One more entry is all that a new term needs: it is averaged, logged and validated."""
-        h = self.hidden(batch.ids, batch.positions, batch.rows, batch.predictors)  # (M, D)
-        cross_entropy = HeadLoss.apply(h, self.wte.weight, batch.targets, smoothing, torch.is_grad_enabled())
-        return {
-            "main": common.Term(cross_entropy, over="targets"),
-        }
+class Decoder(LanguageModel):
+    """Llama and its like, as transformers has them. To them a batch is one long row, and attention is ours."""
 
-    def forward(self, batch: Batch, smoothing: float = 0.0, named: bool = False) -> Any:
-        """The loss terms if `named`, else the summed cross-entropy."""
-        terms = self.losses(batch, smoothing)
-        return terms if named else terms["main"].total
+    prefix = "body."
+
+    def __init__(self, cfg: Config, lm: PreTrainedModel) -> None:
+        super().__init__()
+        self.config = lm.config
+        self.ends = families.listed(lm.generation_config.eos_token_id)
+        self.body: Any = lm.base_model.train()
+        is_tied = lm.get_output_embeddings().weight is lm.get_input_embeddings().weight
+        self.head = None if is_tied else lm.get_output_embeddings()
+        self.add_adapters(cfg, self.state_dict())
+        # Add layers of your own here.
+
+    def blocks(self) -> list[Any]:
+        return list(self.body.layers)
+
+    def hidden(
+        self, ids: Tensor, positions: Tensor, rows: Any, wanted: Tensor | None, cache: Cache | None = None
+    ) -> Tensor:
+        packing = (rows, cache)  # transformers hands it on to `attend_within_rows`
+        output = self.body(input_ids=ids[None], position_ids=positions[None], use_cache=False, packing=packing)
+        h = output.last_hidden_state[0]  # (N, D)
+        if wanted is not None:
+            h = h.index_select(0, wanted)  # (M, D)
+        return h * families.logit_scale(self.config)
+
+    def output_weight(self) -> Tensor:
+        return (self.head or self.body.get_input_embeddings()).weight
 
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -361,16 +470,23 @@ class AdamW(torch.optim.Optimizer):
         torch._foreach_mul_(params, 1 - lr * weight_decay)
 
 
-def make_optimizer(model: GPT2, cfg: Config, leave_out: Iterable[Tensor] = ()) -> torch.optim.Optimizer:
+def make_optimizer(model: LanguageModel, cfg: Config, leave_out: Iterable[Tensor] = ()) -> torch.optim.Optimizer:
     """For every weight that trains. `leave_out` is for those that a second optimizer takes."""
     decayed = []
     undecayed = []
+    faster = []
     for name, p in common.trained(model, leave_out).items():
-        if cfg.no_decay_bias and cfg.weight_decay and "bias" in name:
+        if cfg.lora_b_lr_ratio != 1 and name.endswith("lora_B"):
+            faster.append(p)
+        elif cfg.no_decay_bias and cfg.weight_decay and "bias" in name:
             undecayed.append(p)
         else:
             decayed.append(p)
-    groups = [{"params": decayed, "weight_decay": cfg.weight_decay}, {"params": undecayed, "weight_decay": 0.0}]
+    groups = [
+        {"params": decayed, "weight_decay": cfg.weight_decay},
+        {"params": undecayed, "weight_decay": 0.0},
+        {"params": faster, "weight_decay": cfg.weight_decay, "lr_scale": cfg.lora_b_lr_ratio},
+    ]
     return AdamW(groups, cfg)
 
 
@@ -474,17 +590,21 @@ class Cache:
         self.layers: dict[nn.Module, Tensor] = {}  # (2, B, H, room, D / H)
         self.visible: Tensor | None = None  # (B, K, S); None while the prompts are read
 
-    def attend(self, layer: nn.Module, q: Tensor, kv: Tensor) -> Tensor:
+    def attend(self, layer: nn.Module, q: Tensor, kv: Tensor, scale: float | None = None, window: int = 0) -> Tensor:
         if self.visible is None:
             self.layers[layer] = kv
-            return F.scaled_dot_product_attention(q, kv[0], kv[1], is_causal=True)
+            return causal_attention(q, kv[0], kv[1], scale, window)
         new = kv.shape[3]
         end = self.visible.shape[2]
         if self.layers[layer].shape[3] < end:
             self.layers[layer] = F.pad(self.layers[layer], (0, 0, 0, 16 * new))  # room for 16 more steps
         self.layers[layer][:, :, :, end - new : end] = kv
         k, v = self.layers[layer][:, :, :, :end]
-        return F.scaled_dot_product_attention(q, k, v, self.visible[:, None])
+        visible = self.visible
+        if 0 < window < end:
+            visible = visible & (visible.flip(2).cumsum(2).flip(2) <= window)  # the newest of each beam's own past
+        is_grouped = q.shape[1] != k.shape[1]
+        return F.scaled_dot_product_attention(q, k, v, visible[:, None], scale=scale, enable_gqa=is_grouped)
 
     def keep(self, prompts: list[int]) -> None:
         self.layers = {layer: kv[:, prompts] for layer, kv in self.layers.items()}
@@ -508,14 +628,38 @@ def restrict(logits: Tensor, history: Tensor, stops: Tensor, cfg: Config) -> Ten
     return logits
 
 
-def beam_search(model: GPT2, prompts: Sequence[Sequence[int]], cfg: Config, device: torch.device) -> list[list[int]]:
+def draw(log_probs: Tensor, rngs: Sequence[torch.Generator], cfg: Config) -> Tensor:
+    """Sampling, as a search that is left one token to choose from: (B, V) -> (B, V), with -inf for the others."""
+    logits = log_probs / lora_flags.temperature(cfg)
+    if 0 < cfg.top_k < logits.shape[1]:
+        logits = logits.masked_fill(logits < logits.topk(cfg.top_k).values[:, -1:], -math.inf)
+    if cfg.top_p < 1:
+        ranked = logits.sort(descending=True).values
+        needed = (ranked.softmax(1).cumsum(1)[:, :-1] < cfg.top_p).sum(1, keepdim=True)  # after the likeliest
+        logits = logits.masked_fill(logits < ranked.gather(1, needed), -math.inf)
+    # The largest of logit + Gumbel noise is a draw from the softmax. The host makes it, alike for any device.
+    uniform = torch.stack([torch.rand(logits.shape[1], generator=rng) for rng in rngs])
+    noise = -(-loader.to_device(uniform, logits.device).log()).log()
+    tokens = (logits + noise).argmax(1, keepdim=True)
+    return torch.full_like(logits, -math.inf).scatter_(1, tokens, 0.0)
+
+
+def beam_search(
+    model: LanguageModel,
+    prompts: Sequence[Sequence[int]],
+    cfg: Config,
+    device: torch.device,
+    watch: Callable[[list[int]], None] | None = None,
+) -> list[list[int]]:
     """The original's search: the best K continuations are taken, and those that stop leave the beam for good.
 
     A prompt leaves the batch once none of its hypotheses can still win, which does not change the result.
+    `watch` is shown the first hypothesis as it grows.
     """
     room = cfg.seq_len - cfg.eval_len
     batch = loader.to_device(batches.for_prompts([ids[-room:] for ids in prompts]), device)
-    stops = torch.tensor([model.config.eos_token_id, *cfg.eos_token_id], device=device)
+    stops = torch.tensor([*model.ends, *cfg.eos_token_id], dtype=torch.int64, device=device)
+    rngs = [rng_for(ids, cfg.seed) for ids in prompts] if lora_flags.temperature(cfg) else []
     cache = Cache()
     h = model.hidden(batch.ids, batch.positions, batch.rows, batch.predictors, cache)  # (B, D)
     prompt_lengths = batch.positions[batch.predictors] + 1  # (B,)
@@ -530,12 +674,16 @@ def beam_search(model: GPT2, prompts: Sequence[Sequence[int]], cfg: Config, devi
     best_ids: list[list[int]] = [[] for _ in prompts]
     for length in range(1, cfg.eval_len + 1):
         log_probs = restrict(model.logits(h), history.flatten(0, 1), stops, cfg).log_softmax(1)  # (B * K, V)
+        if rngs:
+            log_probs = draw(log_probs, [rngs[prompt] for prompt in active], cfg)
         vocab_size = log_probs.shape[1]
         totals = log_probs.add_(scores.view(-1, 1)).view(len(active), -1)  # (B, K * V)
         scores, chosen = totals.topk(min(cfg.beam, totals.shape[1]))  # (B, K)
         parents = (chosen // vocab_size)[..., None]  # (B, K, 1)
         tokens = chosen % vocab_size
         history = torch.cat([history.take_along_dim(parents, 1), tokens[..., None]], 2)
+        if watch:
+            watch(history[0, 0].tolist())
 
         ended = torch.isin(tokens, stops) | (length == cfg.eval_len)
         final_scores = scores.masked_fill(~ended, -math.inf) / length**cfg.length_penalty
@@ -571,7 +719,12 @@ def beam_search(model: GPT2, prompts: Sequence[Sequence[int]], cfg: Config, devi
     return best_ids
 
 
-def generate_all(model: GPT2, prompts: list[list[int]], cfg: Config, device: torch.device) -> list[list[int]]:
+def rng_for(prompt: Sequence[int], seed: int) -> torch.Generator:
+    """A drawn text depends on the seed and its own prompt, and not on the batch or the rank."""
+    return torch.Generator().manual_seed(int(generator(seed, *prompt).randint(2**31)))
+
+
+def generate_all(model: LanguageModel, prompts: list[list[int]], cfg: Config, device: torch.device) -> list[list[int]]:
     """Each distinct prompt is searched once, beside others of about its length."""
     distinct = sorted(set(map(tuple, prompts)), key=lambda ids: (len(ids), ids))
     largest_id = max(max(ids) for ids in distinct)
@@ -593,7 +746,7 @@ def perplexity(loss: float) -> float:
 
 
 def held_out_loss(
-    model: GPT2, held_out: batches.BatchBuilder | None, cfg: Config, device: torch.device
+    model: LanguageModel, held_out: batches.BatchBuilder | None, cfg: Config, device: torch.device
 ) -> dict[str, float]:
     """`loss` is the cross-entropy per completion token, without smoothing or any other term. Each row counts once."""
     if held_out is None:
@@ -619,12 +772,12 @@ def held_out_loss(
 
 
 def generation_scores(
-    model: GPT2, references: evals.References | None, cfg: Config, device: torch.device
+    model: LanguageModel, references: evals.References | None, cfg: Config, device: torch.device
 ) -> dict[str, float]:
     """BLEU and its like, for a text generated from each held-out context."""
     if references is None:
         return {}
-    encoder = batches.encoder_for(cfg)
+    encoder = encoders.encoder_for(cfg)
     cuts = evals.check_reach(references, encoder, cfg)
     predictions = generate_all(model, references.prompts(encoder), cfg, device)
     common.on_rank_0(lambda: references.write_ids(evals.ids_file(cfg), predictions, cfg.eval_len))
@@ -632,7 +785,7 @@ def generation_scores(
 
 
 def evaluate(cfg: Config, device: torch.device) -> dict[str, float]:
-    encoder = batches.encoder_for(cfg)
+    encoder = encoders.encoder_for(cfg)
     table = None if cfg.sample_file and cfg.generate else batches.open_held_out(cfg, common.on_rank_0)
     references = evals.open_references(cfg)
     if cfg.sample_file and references:
@@ -655,7 +808,7 @@ def evaluate(cfg: Config, device: torch.device) -> dict[str, float]:
 
 
 def conclude(
-    model: GPT2,
+    model: LanguageModel,
     references: evals.References | None,
     validation: dict[str, float],
     progress: common.Progress,
@@ -678,7 +831,7 @@ def conclude(
 def answerer(cfg: Config, device: torch.device) -> answers.Answerer:
     """How a prompt is read, and how a batch of them is answered: by the search that the scores are of."""
     model = load_model(cfg, find_start(cfg, cfg.best), device)
-    encoder = batches.encoder_for(cfg)
+    encoder = encoders.encoder_for(cfg)
     source = batches.source_for(cfg, "inputs")
 
     def answer(prompts: list[list[int]]) -> list[dict[str, Any]]:
@@ -704,10 +857,16 @@ def from_pretrained(path: str | os.PathLike[str], device: str = "auto", **settin
 
 
 def sample(cfg: Config, device: torch.device) -> str:
-    """Print the text for --prompt."""
-    encoder = batches.encoder_for(cfg)
-    context = batches.prompt_ids(cfg, encoder)
+    """Print the text for --prompt; without one, chat in the terminal."""
+    encoder = encoders.encoder_for(cfg)
+    context = [] if terminal.is_wanted(cfg) else batches.prompt_ids(cfg, encoder)
     model = load_model(cfg, find_start(cfg, cfg.best), device)
+    if not context:
+        with common.evaluating(model, cfg, device):
+            answer = terminal.chat(lambda ids, watch: beam_search(model, [ids], cfg, device, watch)[0], encoder, cfg)
+        if answer is not None:
+            return answer
+        context = batches.prompt_ids(cfg, encoder)  # a batch job has no input
     (ids,) = generate_all(model, [context], cfg, device)
     record = {"prompt": encoder.decode(context), "text": encoder.decode(ids).strip()}
     say(f"{record['prompt']}\n{record['text']}")
@@ -719,11 +878,8 @@ def export(cfg: Config) -> None:
     """Write export/, which stands alone, with the weights for transformers, PEFT and the original."""
     start = find_start(cfg, cfg.best)
     model, _ = build_model(cfg, start)
-    weights.require_place([name for name in model.own_weights() if not original.is_adapter(name)], "GPT-2's layout")
     folder = files.join(cfg.out_dir, "export")
-    has_own_base = bool(model.changed or model.pretrained.intersection(model.trained()))
-    step = start.step_score().get("step")
-    common.on_rank_0(lambda: lora_export.write(folder, model.state_dict(), model.config, cfg, has_own_base, step))
+    common.on_rank_0(lambda: lora_export.write(folder, model, cfg, start.step_score().get("step")))
     say(f"wrote {', '.join(f'{folder}/{name}' for name in files.names_in(folder))}")
 
 
@@ -779,6 +935,39 @@ class HeadLoss(torch.autograd.Function):
         return d_h * d_loss, d_weight, None, None, None
 
 
+def causal_attention(
+    q: Tensor, k: Tensor, v: Tensor, scale: float | None = None, window: int = 0, dropout: float = 0.0
+) -> Tensor:
+    """On (B, H, T, D / H), where k and v may have fewer heads. With a `window`, a token sees only the last so many."""
+    heads_per_key = q.shape[1] // k.shape[1]
+    if not 0 < window < q.shape[2]:
+        options: dict[str, Any] = {"is_causal": True, "enable_gqa": heads_per_key > 1}
+        return F.scaled_dot_product_attention(q, k, v, dropout_p=dropout, scale=scale, **options)
+    columns = torch.arange(q.shape[2], device=q.device)
+    distance = columns[:, None] - columns  # (T, T)
+    mask = (distance >= 0) & (distance < window)
+    k, v = (x.repeat_interleave(heads_per_key, 1) for x in (k, v))  # no fused kernel takes fewer heads and a mask
+    return F.scaled_dot_product_attention(q, k, v, mask, dropout_p=dropout, scale=scale)
+
+
+def attend_within_rows(
+    layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, _mask: None, *, packing: Any, scaling: float, **options: Any
+) -> tuple[Tensor, None]:
+    """A Decoder's attention: (1, H, N, D / H) -> (1, N, H, D / H). As in Block, rows are padded only here."""
+    rows, cache = packing
+    window = options.get("sliding_window") or 0
+    tokens = [x[0].transpose(0, 1).to(v.dtype) for x in (q, k, v)]  # (N, H, D / H); the rotation may have widened q, k
+    outputs = []
+    for group in rows if isinstance(rows, list) else [rows]:
+        queries, keys, values = (group.pad(x).transpose(1, 2) for x in tokens)  # (B, H, T, D / H)
+        if cache is None:
+            attended = causal_attention(queries, keys, values, scaling, window, options.get("dropout", 0.0))
+        else:
+            attended = cache.attend(layer, queries, torch.stack([keys, values]), scaling, window)
+        outputs.append(group.unpad(attended.transpose(1, 2)))
+    return torch.cat(outputs)[None], None
+
+
 class Plan:
     """The sizes of an update, an epoch and the run. Fills in the run's length."""
 
@@ -818,43 +1007,69 @@ def find_start(cfg: Config, best: bool) -> common.Start:
         return exports.weights_in(path), None  # read by build_model
 
     places = [common.Place("out_dir", cfg.out_dir, resume=True, best=best), common.Place("init", cfg.init, best=best)]
-    return common.find_start(cfg, places, open_theirs, needs_weights=False)  # GPT-2 itself can be evaluated
+    return common.find_start(cfg, places, open_theirs, needs_weights=False)  # the base itself can be evaluated
 
 
-def build_model(cfg: Config, start: common.Start) -> tuple[GPT2, dict[str, Any]]:
-    """The model with its starting weights, on the CPU, and what identifies it."""
-    state: dict[str, Tensor] = {}
-    if start.path:
-        with blame("init"):
-            state = dict(checkpoints.read(start.path, "model")) if start.meta else original.read_original(start.path)
-    stored_rank = original.rank_of(state)
-    lora_flags.fill_in(cfg, stored_rank, start.path)
+def new_model(cfg: Config, shapes_only: bool = False) -> LanguageModel:
+    """--model_card with fresh adapters. With `shapes_only`, its weights are not read."""
+    from transformers import AttentionInterface
+
     with blame("model_card"):
-        config, base = original.read_pretrained(cfg.model_card, cfg.offline)
-    config.eos_token_id = batches.encoder_for(cfg).end_token(config.eos_token_id)
-    lora_flags.check_against_model(cfg, config.n_positions, config.vocab_size)
-    identity = {"model_card": weights.fingerprint(base.values()), **fields.values(cfg, "shape")}
-
+        if families.is_gpt2(cfg):
+            read = original.read_shapes if shapes_only else original.read_pretrained
+            config, base = read(cfg.model_card, cfg.offline)
+            make: Callable[[], LanguageModel] = functools.partial(GPT2, cfg, config, base)
+        else:
+            # --compile leaves it out, since each batch has its own number of groups.
+            AttentionInterface.register("within_rows", torch.compiler.disable(attend_within_rows))
+            lm = families.read(cfg.model_card, cfg.offline, "within_rows", shapes_only)
+            config, make = lm.config, functools.partial(Decoder, cfg, lm)
+    lora_flags.check_against_model(cfg, families.positions(config), config.vocab_size)
     torch.manual_seed(cfg.seed)
-    model = GPT2(cfg, config, base)
+    with torch.device("meta") if shapes_only else nullcontext():
+        return make()
+
+
+def read_start(cfg: Config, start: common.Start) -> dict[str, Tensor]:
+    """The starting weights, under our names."""
+    if start.meta:
+        return dict(checkpoints.read(start.path, "model"))
+    if start.path == cfg.model_card or not start.path:  # the export of a fully tuned model is the pretrained one
+        return {}
+    if peft := adapters.peft_folder(start.path):
+        return adapters.read_peft(peft, GPT2.prefix if families.is_gpt2(cfg) else Decoder.prefix)
+    return original.read_original(start.path)
+
+
+def build_model(cfg: Config, start: common.Start) -> tuple[LanguageModel, dict[str, Any]]:
+    """The model with its starting weights, on the CPU, and what identifies it."""
+    with blame("init"):
+        state = read_start(cfg, start)
+    lora_flags.fill_in(cfg, original.rank_of(state), start.path)
+    model = new_model(cfg)
+    model.ends = encoders.encoder_for(cfg).ends(model.ends)
+    base = [tensor for name, tensor in model.state_dict().items() if name in model.pretrained]
+    identity = {"model_card": weights.fingerprint(base), **fields.values(cfg, "shape")}
     if not start.path:
         say(f"weights: {cfg.model_card}")
+    if start.path in ("", cfg.model_card):
         return model, identity
 
     partial = cfg.init_partial and not start.resume
-    continues_adapter = stored_rank and not partial  # whereas a fully tuned model may get a new adapter
+    has_adapter = any(map(adapters.is_matrix, state))
+    continues_adapter = has_adapter and not partial  # whereas a fully tuned model may get a new adapter
     if start.meta and (start.resume or continues_adapter):
-        checkpoints.require_same(start.path, start.meta, identity)
-    # A file holds an adapter, a whole model, or both. Beside an adapter, ours hold only what differs from GPT-2.
-    required = [name for name in model.own_weights() if stored_rank or not original.is_adapter(name)]
-    theirs_has_base = not start.meta and not all(map(original.is_adapter, state))
-    if theirs_has_base or not stored_rank:
+        lora_flags.require_same_model(start.path, start.meta, identity)
+    # A file holds an adapter, a whole model, or both. Beside an adapter, ours hold only what differs from the base.
+    required = [name for name in model.own_weights() if has_adapter or not adapters.is_matrix(name)]
+    theirs_has_base = not start.meta and not model.pretrained.isdisjoint(state)
+    if theirs_has_base or not has_adapter:
         required += model.pretrained
     model.changed = weights.load_weights(model, state, required, start.path, partial)
     return model, identity
 
 
-def load_model(cfg: Config, start: common.Start, device: torch.device) -> GPT2:
+def load_model(cfg: Config, start: common.Start, device: torch.device) -> LanguageModel:
     """For the modes that do not train: the model on the device, in the precision that training gives it."""
     model, _ = build_model(cfg, start)
     rows = functools.partial(batches.made_up, 4, min(cfg.seq_len, 32), model.config.vocab_size)
@@ -865,18 +1080,14 @@ def load_model(cfg: Config, start: common.Start, device: torch.device) -> GPT2:
 def rehearsal(cfg: Config) -> costs.Rehearsal:
     """For --dry_run: the model without weights, and a pass of rows that are --seq_len long and half targets."""
     lora_flags.fill_in(cfg, 0, "")
-    with blame("model_card"):
-        config, base = original.read_shapes(cfg.model_card, cfg.offline)
-    lora_flags.check_against_model(cfg, config.n_positions, config.vocab_size)
-    with torch.device("meta"):
-        model = GPT2(cfg, config, base)
+    model = new_model(cfg, shapes_only=True)
     steps = cfg.steps  # or else the length depends on the data
     plan = Plan(replace(cfg, steps=steps or 1), rows=1)
     rows = len(loader.my_share(0, plan.size, plan.accumulation - 1, plan.accumulation))
     return costs.Rehearsal(
         model,
         model.blocks(),
-        passes=[batches.made_up(rows, cfg.seq_len, config.vocab_size, cfg.obj)],
+        passes=[batches.made_up(rows, cfg.seq_len, model.config.vocab_size, cfg.obj)],
         accumulation=plan.accumulation,
         losses=lambda batch: model(batch, named=True),
         optimizers=lambda: [make_optimizer(model, cfg)],
@@ -905,7 +1116,7 @@ PAPER = dict(  # Table 11, and what the original's commands add
     beam=10,
     eval_len=64,
     length_penalty=0.8,
-    eos_token_id=[628],  # two line feeds
+    eos_token_id=[lora_flags.BLANK_LINE],
 )
 TRIPLES = dict(PAPER, ref_num=6, tokenize=True, lower=True)
 PRESETS: dict[str, dict[str, Any]] = {
@@ -951,6 +1162,32 @@ PRESETS: dict[str, dict[str, Any]] = {
     "e2e": dict(PAPER, length_penalty=0.9),
     "webnlg": dict(TRIPLES, ref_type="webnlg"),
     "dart": dict(TRIPLES, ref_type="dart", weight_decay=0.0, lora_dropout=0.0, label_smooth=0.0),
+    "chat": dict(
+        model_card="HuggingFaceTB/SmolLM2-135M-Instruct",
+        lora_dim=16,
+        lora_alpha=32.0,
+        lora_targets=["all"],
+        seq_len=2048,
+        num_epochs=1,
+        global_batch=16,
+        train_batch_size=4,
+        lr=2e-4,
+        warmup_steps=5,
+        weight_decay=0.0,
+        adam_beta2=0.999,
+        adam_epsilon=1e-8,
+        correct_bias=True,
+        clip=1.0,
+        best=True,
+        beam=1,
+        eval_len=512,
+        no_repeat_ngram_size=0,
+        loss_samples=512,
+        log_every=10,
+        eval_every=100,
+        save_every=100,
+        keep_checkpoints=2,
+    ),
 }
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -959,9 +1196,11 @@ PRESETS: dict[str, dict[str, Any]] = {
 
 def parse_config(argv: Sequence[str] | None = None) -> Config:
     given = lora_flags.translate(flags.parse_flags(Config, PRESETS, lora_flags.OLD_FLAGS, argv, __doc__))
+    given = lora_flags.complete(given)
     inputs = ["sample_file", "model_card"] if "mode" in given else ["sample_file"]  # these too make it not the demo
-    weights_flags = [] if given.keys() & {"train_data", "preset"} else ["model_card"]  # GPT-2 itself, not a run's base
-    cfg = flags.resolve_config(Config, PRESETS, given, flags.recipe_name(__file__), inputs, weights=weights_flags)
+    weights_flags = [] if given.keys() & {"train_data", "preset"} else ["model_card"]  # the base itself, not a run's
+    name = flags.recipe_name(__file__)
+    cfg = flags.resolve_config(Config, PRESETS, given, name, inputs, beneath=lora_flags.defaults, weights=weights_flags)
     lora_flags.require_weights(cfg, given)
     lora_flags.check_config(cfg)
     return cfg

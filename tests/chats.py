@@ -46,7 +46,7 @@ def tokenizer_of(kind="bytes", template=None):
         backend.pre_tokenizer = pre_tokenizers.Sequence(steps)
         backend.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
         backend.decoder = decoders.Metaspace(prepend_scheme="never")
-        alphabet = [*RARE, *map(chr, range(33, 127))]
+        alphabet = [*RARE, *map(chr, range(33, 127)), *map(chr, range(0x400, 0x4A0))]
     trainer = trainers.BpeTrainer(special_tokens=SPECIAL, initial_alphabet=alphabet, show_progress=False)
     backend.train_from_iterator(CORPUS, trainer)
     return PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token="</s>", chat_template=template)

@@ -14,8 +14,9 @@ from ..batching.order import Order
 from ..lora import batches as completions
 from ..lora import evals as _evals
 from ..lora import original as gpt2
-from ..lora.batches import Batch, BatchBuilder, Encoder, Table, encoder_for, open_table, source_for
+from ..lora.batches import Batch, BatchBuilder, Table, open_table, source_for
 from ..lora.demo import DEMO, write_demo
+from ..lora.encoders import Encoder, encoder_for
 from ..lora.evals import References, first_paragraph, open_references
 from ..lora.flags import OLD_FLAGS, check_config, cycle_points
 from ..lora.samples import Pair, Source

@@ -9,7 +9,7 @@ import json
 import sys
 from bisect import bisect
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,106 +17,22 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from ..batching import sources
+from ..batching import sources, turns
 from ..batching.order import Order, Tally
 from ..batching.packing import Runs, join
 from ..console import say, track
 from ..errors import UserError, blame
-from ..formats import columns, conversations, delimited, files, notes, plain, tables, weights
+from ..formats import columns, conversations, delimited, files, notes, plain, tables
+from ..formats.conversations import Turn
 from ..formats.records import Record
 from ..run.fields import AnyConfig
-from . import original
-from .samples import Pair, Source, checked, is_ids, kind_of
+from . import encoders, families
+from .encoders import Encoder, encoder_for
+from .samples import Chat, Pair, Source, checked, is_ids, kind_of
 
-MAX_TEXT = 1 << 20  # characters of one text that are tokenized, and of a chunk of texts; each takes about 100 bytes
-
-
-class Encoder:
-    """GPT-2's tokenizer, loaded on first use: files of token ids need none."""
-
-    def __init__(self, model: str, offline: bool = False) -> None:
-        self.model = model
-        self.offline = offline
-
-    @functools.cached_property
-    def tokenizer(self) -> Any:
-        from transformers import AutoTokenizer
-
-        with blame("model_card"), weights.loading(self.model):
-            tokenizer = AutoTokenizer.from_pretrained(
-                self.model, local_files_only=self.offline, trust_remote_code=False
-            )
-        if len(tokenizer) < 256:
-            raise UserError(f"--model_card: {self.model} has no tokenizer files; add them, or give token ids")
-        return tokenizer
-
-    @property
-    def end(self) -> int:
-        """The token after a context, and after a completion."""
-        if self.tokenizer.eos_token_id is None:
-            raise UserError(f"--model_card: the tokenizer of {self.model} has no end token; set its eos_token")
-        return self.tokenizer.eos_token_id
-
-    def end_token(self, stated: int) -> int:
-        """What ends a text in training, and so must in generation. The one `stated` in config.json may differ."""
-        try:
-            return self.end
-        except UserError:  # a model that only reads token ids
-            return stated
-
-    def describe(self) -> str:
-        """All that decides the tokens of a text: the normaliser, the vocabulary, added tokens and the end token."""
-        with suppress(UserError):  # a model that only reads token ids
-            backend = getattr(self.tokenizer, "backend_tokenizer", None)
-            return f"{self.end} {backend.to_str() if backend else sorted(self.tokenizer.get_vocab().items())}"
-        return ""
-
-    def _ended(self, texts: list[str]) -> list[list[int]]:
-        end = self.end
-        clean = [_shortened(text).encode(errors="replace").decode() for text in texts]  # JSON can hold half a surrogate
-        rows = self.tokenizer(clean, add_special_tokens=False, split_special_tokens=True, verbose=False)["input_ids"]
-        return [[*ids, end] for ids in rows]
-
-    def encode(self, pairs: Sequence[Pair]) -> list[tuple[list[int], list[int]]]:
-        """context + <|endoftext|> and " " + completion + <|endoftext|>. Special tokens in the text stay text."""
-        encoded = [(pair.context, pair.completion) for pair in pairs]  # some may be token ids already
-        as_text = [number for number, pair in enumerate(pairs) if isinstance(pair.context, str)]
-        if as_text:
-            contexts = self._ended([pairs[number].context for number in as_text])
-            completions = self._ended([" " + pairs[number].completion for number in as_text])
-            for number, context, completion in zip(as_text, contexts, completions):
-                encoded[number] = context, completion
-        return encoded
-
-    def decode(self, ids: Sequence[int]) -> str:
-        """Up to the first <|endoftext|>."""
-        kept = list(itertools.takewhile(lambda i: i != self.tokenizer.eos_token_id, ids))
-        return self.tokenizer.decode(kept, clean_up_tokenization_spaces=False)
-
-
-def _shortened(text: str) -> str:
-    """Without the middle of a huge text, which no model sees: training keeps a row's start, and generation its end."""
-    return text if len(text) <= MAX_TEXT else text[: MAX_TEXT // 2] + text[-MAX_TEXT // 2 :]
-
-
-def _chunks(pairs: Iterable[Pair]) -> Iterator[list[Pair]]:
-    chunk: list[Pair] = []
-    size = 0
-    for pair in pairs:
-        chunk.append(pair)
-        size += len(pair.context) + len(pair.completion)
-        if size >= MAX_TEXT or len(chunk) == 2048:
-            yield chunk
-            chunk, size = [], 0
-    if chunk:
-        yield chunk
-
-
-def encoded(pairs: Iterable[Pair], encoder: Encoder) -> Iterator[tuple[Pair, list[int], list[int]]]:
-    """Each pair with the ids of its context and its completion, in bounded memory."""
-    for chunk in _chunks(pairs):
-        for pair, (context, completion) in zip(chunk, encoder.encode(chunk)):
-            yield pair, context, completion
+FILES = ("tokens", "targets", "index")  # of a Table
+GROUPS = 4  # of rows in a batch, at most
+LEAST_FILLING = 0.75  # a row that is shorter than this share of its group's longest begins the next group
 
 
 class Side(NamedTuple):
@@ -137,12 +53,13 @@ class Side(NamedTuple):
 class Table:
     """A file's rows as token ids, mapped from the cache, so that memory does not grow with the data.
 
-    `tokens` is all rows end to end; `index` has each row's start, context length, length and line (or entry) number.
+    `tokens` is all rows end to end, and `targets` says which of them are learnt. `index` has each row's start, context
+    length, length and line (or entry) number.
     """
 
     def __init__(self, source: Source | Side, encoder: Encoder) -> None:
         self.url = source.url
-        self.folder = files.cache_dir() / "tokens-3" / _cache_key(source, encoder)
+        self.folder = files.cache_dir() / "tokens-4" / _cache_key(source, encoder)
         if not files.is_whole(self.folder):
             with files.create_folder(self.folder) as draft:
                 _tokenize(source, encoder, draft)
@@ -156,31 +73,45 @@ class Table:
             notes.add(where, remark)
 
     @functools.cached_property
-    def _maps(self) -> tuple[np.ndarray, np.ndarray]:
+    def _maps(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         index = np.memmap(self.folder / "index", "<i8", "r").reshape(-1, 4)
-        return np.memmap(self.folder / "tokens", "<i4", "r"), index
+        return np.memmap(self.folder / "tokens", "<i4", "r"), np.memmap(self.folder / "targets", bool, "r"), index
 
     def __getstate__(self) -> dict[str, Any]:
         return {key: value for key, value in vars(self).items() if key != "_maps"}  # a worker maps the files itself
 
     def row(self, number: int) -> tuple[np.ndarray, int, str]:
-        """(ids, how many of them are context, where the row came from)."""
-        tokens, index = self._maps
+        """(ids, how many of them come before the first target, where the row came from)."""
+        tokens, _, index = self._maps
         start, context, length, line = index[number].tolist()
         _, place = self.places[bisect(self.places, [number + 1]) - 1]
         return np.array(tokens[start : start + length], np.int64), context, f"{place} {line}"
+
+    def is_target(self, number: int) -> np.ndarray:
+        """For each of a row's ids."""
+        _, targets, index = self._maps
+        start, _, length, _ = index[number].tolist()
+        return np.array(targets[start : start + length])
 
 
 def _cache_key(rows: Source | Side, encoder: Encoder) -> str:
     """Of the content, the tokenizer, and the code between them, so that no edit is outlived by the cache."""
     source = rows.source if isinstance(rows, Side) else rows
     first_rows = list(itertools.islice(rows.pairs(), 16))  # these show code that is patched from elsewhere
-    first_ids = [ids for _, *ids in encoded(first_rows, encoder)]
+    first_ids = [row for _, row in _rows_of(first_rows, encoder)]
     digest = hashlib.sha256(ascii([source, first_ids, encoder.describe()]).encode())
     if isinstance(rows, Side):  # an index is named after its content
         digest.update(rows.records.index.folder.name.encode() + rows.records.numbers.tobytes())
-    classes = [Source, Encoder, type(source), type(encoder)]  # a script may have subclasses
-    modules = [plain, delimited, columns, tables, conversations, *(sys.modules.get(cls.__module__) for cls in classes)]
+    classes = [Source, Table, Encoder, type(source), type(encoder)]  # a script may have subclasses
+    modules = [
+        plain,
+        delimited,
+        columns,
+        tables,
+        conversations,
+        turns,
+        *(sys.modules.get(cls.__module__) for cls in classes),
+    ]
     code = filter(None, (getattr(module, "__file__", None) for module in modules))  # a notebook has no file
     content = [] if isinstance(rows, Side) else tables.parts(source.url)
     for url in [*filter(files.exists, dict.fromkeys(code)), *content]:
@@ -191,27 +122,47 @@ def _cache_key(rows: Source | Side, encoder: Encoder) -> str:
     return digest.hexdigest()[:32]
 
 
+def _rows_of(pairs: Iterable[Pair], encoder: Encoder) -> Iterator[tuple[Pair, encoders.Row]]:
+    for chunk in encoders.chunks(pairs):
+        yield from zip(chunk, encoder.rows(chunk))
+
+
 def _tokenize(source: Source | Side, encoder: Encoder, folder: Path) -> None:
     digest = hashlib.sha256()
     places: list[tuple[int, str]] = []
     kinds = set()
     said_before: dict[str, list[str]] = {}  # by the shared reader, which repeats its own remarks
-    count = start = largest = 0
-    with open(folder / "tokens", "wb") as tokens, open(folder / "index", "wb") as index:
+    count = start = largest = altered = 0
+    first_altered = ""
+    with ExitStack() as stack:
+        tokens, targets, index = (stack.enter_context(open(folder / name, "wb")) for name in FILES)
         pairs = track(_noting(source.pairs(), said_before), f"tokenizing {source.url}")
-        for pair, context, completion in encoded(pairs, encoder):
-            ids = np.array(context + completion, "<i4")
+        for pair, row in _rows_of(pairs, encoder):
+            ids = np.array(row.ids, "<i4")
+            is_target = np.array(row.is_target, bool)
+            context = [*row.is_target, True].index(True)
             place, _, line = pair.where.rpartition(" ")
-            entry = np.array([start, len(context), len(ids), int(line) if line.isdigit() else 0], "<i8")
+            entry = np.array([start, context, len(ids), int(line) if line.isdigit() else 0], "<i8")
             tokens.write(ids.tobytes())
+            targets.write(is_target.tobytes())
             index.write(entry.tobytes())
             digest.update(entry[:3].tobytes() + ids.tobytes())
+            if not is_target[context:].all():  # or else the entry has said it
+                digest.update(is_target.tobytes())
             if not places or places[-1][1] != place:
                 places.append((count, place))
+            if row.altered:
+                altered += 1
+                first_altered = first_altered or pair.where
             kinds.add(kind_of(pair))
             count += 1
             start += len(ids)
             largest = max(largest, int(ids.max()))
+    if altered:
+        remark = (
+            f"the chat template leaves out text of {altered} of {count} rows, such as {first_altered.split(', ')[-1]}"
+        )
+        notes.add(first_altered, f"{remark}; --chat_template plain keeps all")
     about = {
         "rows": count,
         "places": places,
@@ -235,30 +186,51 @@ def _noting(pairs: Iterable[Pair], said_before: dict[str, list[str]]) -> Iterato
 class Batch(NamedTuple):
     ids: Tensor  # (N,) all rows end to end
     positions: Tensor  # (N,)
-    rows: Runs
+    rows: Any  # Runs; or, if they are grouped, a list with those of each group
     predictors: Tensor  # (M,) the tokens whose next token is asked for
     targets: Tensor  # (M,)
 
 
-def for_loss(rows: Sequence[tuple[np.ndarray, int]], seq_len: int, objective: str) -> Batch:
-    """Rows of (ids, context length), cut to seq_len. "clm" scores the completion, "jlm" the context too."""
+def for_loss(rows: Sequence[tuple[np.ndarray, Any]], seq_len: int, objective: str, grouped: bool = False) -> Batch:
+    """Rows of ids with their context's length, or with a mask of their targets, cut to seq_len.
+
+    "clm" scores the targets, "jlm" every token. If `grouped`, attention pads a row only to others of about its length.
+    """
     kept = []
-    for ids, context in rows:
-        first_target = 1 if objective == "jlm" else context
-        if first_target < min(len(ids), seq_len):
-            kept.append((ids[:seq_len], first_target))
+    for ids, targets in rows:
+        asked = np.flatnonzero(_target_mask(len(ids), targets, objective)[1:seq_len])
+        if len(asked):
+            kept.append((ids[:seq_len], asked))
     if not kept:  # every rank must run the model, if only on a row without a target
-        kept.append((np.zeros(2, np.int64), 2))
+        kept.append((np.zeros(2, np.int64), np.zeros(0, np.int64)))
+    if grouped:
+        kept.sort(key=lambda row: -len(row[0]))
     lengths = [len(ids) - 1 for ids, _ in kept]  # the last token predicts nothing
     starts = np.cumsum([0, *lengths])
-    predictors = [start + np.arange(first - 1, len(ids) - 1) for start, (ids, first) in zip(starts, kept)]
     return Batch(
         ids=join([ids[:-1] for ids, _ in kept]),
         positions=join([np.arange(length) for length in lengths]),
-        rows=Runs.of(lengths),
-        predictors=join(predictors),
-        targets=join([ids[first:] for ids, first in kept]),
+        rows=_groups(lengths) if grouped else Runs.of(lengths),
+        predictors=join([start + asked for start, (_, asked) in zip(starts, kept)]),
+        targets=join([ids[asked + 1] for ids, asked in kept]),
     )
+
+
+def _target_mask(length: int, targets: int | np.ndarray, objective: str) -> np.ndarray:
+    if objective == "jlm":
+        return np.arange(length) >= 1
+    return targets if isinstance(targets, np.ndarray) else np.arange(length) >= targets
+
+
+def _groups(lengths: list[int]) -> list[Runs]:
+    """Of rows that come longest first."""
+    groups: list[list[int]] = []
+    for length in lengths:
+        if not groups or (length < LEAST_FILLING * groups[-1][0] and len(groups) < GROUPS):
+            groups.append([])
+        groups[-1].append(length)
+    firsts = itertools.accumulate(map(sum, groups), initial=0)
+    return [Runs.of(group, first) for group, first in zip(groups, firsts)]
 
 
 def for_prompts(prompts: Sequence[Sequence[int]]) -> Batch:
@@ -281,19 +253,20 @@ class BatchBuilder:
     order: Order
     seq_len: int
     objective: str
+    grouped: bool = False
 
     def __call__(self, positions: Iterable[int]) -> tuple[Batch, Tally]:
         rows = []
         tally = Tally()
         for position in positions:
             _, number = self.order.locate(position)
-            ids, context, where = self.table.row(number)
-            rows.append((ids, context))
+            ids, _, where = self.table.row(number)
+            rows.append((ids, self.table.is_target(number)))
             tally.counts["samples"] += 1
             if len(ids) > self.seq_len:
                 tally.counts["cut_rows"] += 1
                 tally.cut = tally.cut or where
-        return for_loss(rows, self.seq_len, self.objective), tally
+        return for_loss(rows, self.seq_len, self.objective, self.grouped), tally
 
     def first_rows(self) -> Batch:
         batch, _ = self(range(4))
@@ -304,16 +277,13 @@ def builder(cfg: AnyConfig, vocab_size: int, table: Table, training: bool) -> Ba
     if table.largest_id >= vocab_size:
         raise UserError(f"{table.url} has the token id {table.largest_id}, which {cfg.model_card} does not know")
     order = Order([table.count], cfg.seed if training else 0)
-    return BatchBuilder(table, order, cfg.seq_len, cfg.obj if training else "clm")
-
-
-def encoder_for(cfg: AnyConfig) -> Encoder:
-    return Encoder(original.hub_name(cfg.model_card), cfg.offline)
+    return BatchBuilder(table, order, cfg.seq_len, cfg.obj if training else "clm", grouped=not families.is_gpt2(cfg))
 
 
 def source_for(cfg: AnyConfig, flag: str) -> Source:
     use = {"train_data": "training", "inputs": "inputs"}.get(flag, "held out")
-    return Source(getattr(cfg, flag), cfg.context_column, cfg.completion_column, cfg.tokenize_e2e, use)
+    named = (cfg.context_column, cfg.completion_column)
+    return Source(getattr(cfg, flag), *named, cfg.tokenize_e2e, use, whole_chats=not encoders.takes_pairs(cfg))
 
 
 def open_table(cfg: AnyConfig, flag: str, encoder: Encoder) -> Table | None:
@@ -395,26 +365,19 @@ def open_held_out(cfg: AnyConfig, on_rank_0: Any = _here) -> Table | None:
 
 def example(table: Table, encoder: Encoder, cfg: AnyConfig) -> str:
     """The first row as the model gets it."""
-    ids, context, where = table.row(0)
-    first_target = 1 if cfg.obj == "jlm" else context
+    ids, _, where = table.row(0)
     kept = ids[: cfg.seq_len].tolist()
-    parts = [kept[:first_target], kept[first_target:]]
-    shown = list(map(str, parts))
-    with suppress(UserError):  # a model that only reads token ids
-        shown = [encoder.tokenizer.decode(part, clean_up_tokenization_spaces=False) for part in parts]
-    read, learnt = (repr(text if len(text) <= 400 else f"{text[:200]} ... {text[-200:]}")[1:-1] for text in shown)
-    return f"an example of {len(kept)} tokens ({where}), with its targets in [[ ]]:\n  {read}[[{learnt}]]"
-
-
-def prompt_of(context: Any, encoder: Encoder, data_kind: str) -> list[int]:
-    """The ids that generation starts from. A model of plain text continues the context, and any other answers it."""
-    if not isinstance(context, str):
-        return context
-    if data_kind == "plain":
-        ((start, text),) = encoder.encode([Pair("", "", context)])
-        return start + text[:-1] if context else start
-    ((ids, _),) = encoder.encode([Pair("", context, "")])
-    return ids
+    mask = _target_mask(len(ids), table.is_target(0), cfg.obj)
+    shown = []
+    for is_target, run in itertools.groupby(zip(kept, mask), lambda token: token[1]):
+        part = [number for number, _ in run]
+        text = str(part)
+        with suppress(UserError):  # a model that only reads token ids
+            text = encoder.tokenizer.decode(part, clean_up_tokenization_spaces=False)
+        text = repr(text if len(text) <= 400 else f"{text[:200]} ... {text[-200:]}")[1:-1]
+        shown.append(f"[[{text}]]" if is_target else text)
+    more = " ..." if len(shown) > 6 else ""
+    return f"an example of {len(kept)} tokens ({where}), with its targets in [[ ]]:\n  {''.join(shown[:6])}{more}"
 
 
 @dataclass
@@ -428,32 +391,42 @@ class PromptReader:
 
     def __call__(self, record: Record) -> list[int]:
         context = self.source.prompt_in(record.row, record.where)
-        if not (context.strip() if isinstance(context, str) else is_ids(context) and context):
+        if not (str(context).strip() if isinstance(context, (str, Chat)) else is_ids(context) and context):
             raise UserError(f"{record.where}: the prompt must be some text, or a list of token ids")
-        ids = prompt_of(context, self.encoder, self.data_kind)
+        ids = self.encoder.prompt(context, self.data_kind, record.where)
         if max(ids) >= self.vocab_size:
             raise UserError(f"{record.where}: the model does not know the token id {max(ids)}")
         return ids
+
+
+def typed_prompt(history: Sequence[Turn], encoder: Encoder, cfg: AnyConfig) -> list[int]:
+    """For --mode sample: the ids of a chat so far, after --system."""
+    source = source_for(cfg, "inputs")
+    if len(history) == 1 and not cfg.system:  # like a context in any file
+        context = source.prompt_in({"context": history[0].text}, "--prompt")
+    else:
+        context = source.context_of([Turn.of("system", cfg.system), *history] if cfg.system else history)
+    return encoder.prompt(context, cfg.data_kind, "--prompt")
 
 
 def prompt_ids(cfg: AnyConfig, encoder: Encoder) -> list[int]:
     """For --mode sample: --prompt, or else the first held-out context."""
     held_out = None if cfg.prompt else held_out_rows(cfg)
     if not (cfg.prompt or held_out):
-        raise UserError("--mode sample needs --prompt")
+        raise UserError("--mode sample needs --prompt, or for a chat one process with a terminal")
     if held_out:
-        pair = next(held_out.pairs())
+        where, context, *_ = next(held_out.pairs())
+        ids = encoder.prompt(context, cfg.data_kind, where)
     else:
-        pair = Pair("--prompt", source_for(cfg, "inputs").prompt_in({"context": cfg.prompt}, "--prompt"), "")
-    context = prompt_of(pair.context, encoder, cfg.data_kind)
-    count_cut_prompts([pair], [context], cfg)
-    return context
+        where, ids = "--prompt", typed_prompt([Turn.of("user", cfg.prompt)], encoder, cfg)
+    count_cut_prompts([where], [ids], cfg)
+    return ids
 
 
-def count_cut_prompts(pairs: Sequence[Pair], prompts: Sequence[list[int]], cfg: AnyConfig) -> int:
+def count_cut_prompts(places: Sequence[str], prompts: Sequence[list[int]], cfg: AnyConfig) -> int:
     """Warns of those that the beam search cannot take whole."""
     room = cfg.seq_len - cfg.eval_len
-    cut = [pair.where for pair, ids in zip(pairs, prompts) if len(ids) > room]
+    cut = [where for where, ids in zip(places, prompts) if len(ids) > room]
     if cut:
         say(
             f"warning: {len(cut)} of {len(prompts)} prompts are cut to their last {room} tokens, such as {cut[0]}; "

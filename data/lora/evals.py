@@ -13,12 +13,14 @@ import numpy as np
 
 from .. import scores
 from ..batching.order import subset
+from ..batching.turns import MAX_TEXT
 from ..console import say
 from ..errors import UserError, blame
 from ..formats import files, text
 from ..run.fields import AnyConfig
-from .batches import MAX_TEXT, Encoder, count_cut_prompts, encoded, held_out_rows, source_for
-from .samples import RECORD, Pair
+from .batches import count_cut_prompts, held_out_rows, source_for
+from .encoders import Encoder, encoded
+from .samples import RECORD, Chat, Pair
 
 
 def first_paragraph(content: str) -> str:
@@ -141,7 +143,7 @@ class References:
 
 
 def _text(content: Any, encoder: Encoder) -> str:
-    return content if isinstance(content, str) else encoder.decode(content)
+    return str(content) if isinstance(content, (str, Chat)) else encoder.decode(content)
 
 
 def open_references(cfg: AnyConfig) -> References | None:
@@ -174,12 +176,12 @@ def check_reach(references: References, encoder: Encoder, cfg: AnyConfig) -> dic
             stopped.append(pair.where)
     problems = [
         (long, f"are longer than --eval_len {cfg.eval_len}", "raise it"),
-        (stopped, "go on after a token of --eos_token_id", f"give --eos_token_id {encoder.end_token(0)}"),
+        (stopped, "go on after a token of --eos_token_id", f"give --eos_token_id {encoder.ends([0])[0]}"),
     ]
     for places, problem, fix in problems:
         if places:
             say(f"warning: {len(places)} of {len(pairs)} references {problem}, such as {places[0]}; {fix}")
-    cut = count_cut_prompts(references.prompt_pairs(), references.prompts(encoder), cfg)
+    cut = count_cut_prompts([pair.where for pair in references.prompt_pairs()], references.prompts(encoder), cfg)
     return {"cut_prompts": cut} if cut else {}
 
 

@@ -8,10 +8,12 @@ from contextlib import suppress
 from typing import Any
 
 from ..console import say
-from ..errors import UserError
+from ..errors import UserError, blame
+from ..formats import files, text
 from ..run import checkpoints, fields
 from ..run.fields import AnyConfig
 from ..run.flags import OldFlag, no_effect
+from . import adapters, families
 
 OLD_FLAGS = {
     "init_checkpoint": OldFlag("init"),
@@ -34,6 +36,16 @@ OLD_FLAGS = {
     **no_effect("local_rank rank", "the launcher sets it", "int"),
     **no_effect("roll_interval roll_lr roll_step eval_epoch", "the original never reads it either", "float"),
 }
+BLANK_LINE = 628  # GPT-2's token for two line feeds, at which the paper's presets stop
+BEFORE_THESE_FLAGS: dict[str, Any] = dict(lora_targets=[], lora_ranks={}, lora_alphas={}, rslora=False)  # of older runs
+
+
+class ForGPT2(int):
+    """A default of the original's that nobody has chosen, and that other models are better off without."""
+
+
+def defaults(_has_checkpoint: bool) -> dict[str, Any]:
+    return {"no_repeat_ngram_size": ForGPT2(4)}
 
 
 def translate(given: dict[str, Any]) -> dict[str, Any]:
@@ -60,6 +72,29 @@ def translate(given: dict[str, Any]) -> dict[str, Any]:
     return given
 
 
+def complete(given: dict[str, Any]) -> dict[str, Any]:
+    """What follows from some flags: a PEFT adapter's settings, a template's text, and one beam for sampling."""
+    if "lora_targets" in given:
+        given["lora_targets"] = " ".join(given["lora_targets"]).replace(",", " ").replace("all-linear", "all").split()
+    if peft := adapters.peft_folder(given.get("init", "")):
+        with blame("init"):
+            given = {**adapters.peft_flags(peft, given), **given}
+    template = given.get("chat_template", "auto")
+    if template not in ("auto", "plain", "pairs") and "{{" not in template:  # its text is what a run stores
+        if not files.exists(template):
+            raise UserError(f"--chat_template cannot be {template!r}; give auto, plain, pairs or a file that exists")
+        given["chat_template"] = text.read_text(template)
+    if any(given.get(flag) for flag in ("temperature", "top_p", "top_k")):
+        given.setdefault("beam", 1)
+    return given
+
+
+def temperature(cfg: AnyConfig) -> float:
+    """0 if the likeliest token is taken."""
+    narrows = cfg.top_k or cfg.top_p < 1
+    return float(bool(narrows)) if cfg.temperature is None else cfg.temperature
+
+
 def require_weights(cfg: AnyConfig, given: Mapping[str, Any]) -> None:
     """The pretrained model is evaluated only if it is named, never in place of a missing run."""
     has_weights = cfg.init or cfg.sample_file or "model_card" in given or checkpoints.committed(cfg.out_dir)
@@ -70,6 +105,10 @@ def require_weights(cfg: AnyConfig, given: Mapping[str, Any]) -> None:
 
 def check_config(cfg: AnyConfig) -> None:
     fields.check_ranges(cfg)
+    if temperature(cfg) and cfg.beam > 1:
+        raise UserError(f"--temperature, --top_p and --top_k draw one text; give --beam 1, not {cfg.beam}")
+    if min(cfg.lora_ranks.values(), default=1) < 1:
+        raise UserError("--lora_ranks must be at least 1; leave a projection out with --lora_targets")
     if cfg.dry_run:  # it needs no data
         return
     if (cfg.generate or cfg.mode in ("sample", "predict")) and cfg.eval_len >= cfg.seq_len:
@@ -99,6 +138,20 @@ def fill_in(cfg: AnyConfig, stored_rank: int, path: str) -> None:
         if stored_rank:
             raise UserError(f"{path} does not store its adapter's alpha; give --lora_alpha (32 in the paper's runs)")
         cfg.lora_alpha = 128.0
+    if cfg.mode == "train" and not cfg.lora_dim:
+        say(f"note: --lora_dim is 0, so every weight of {cfg.model_card} is tuned; for an adapter give --lora_dim 16")
+    if families.is_gpt2(cfg):
+        if cfg.lora_dim and (cfg.lora_ranks or cfg.lora_alphas) and not cfg.lora_targets:
+            raise UserError("the original's adapter has one rank and one alpha; for others give --lora_targets too")
+        return
+    if isinstance(cfg.no_repeat_ngram_size, ForGPT2):
+        cfg.no_repeat_ngram_size = 0
+    if cfg.eos_token_id == [BLANK_LINE] and cfg.preset not in ("", "chat"):
+        cfg.eos_token_id = []
+
+
+def require_same_model(path: str, meta: Mapping[str, Any], identity: Mapping[str, Any]) -> None:
+    checkpoints.require_same(path, {**meta, "identity": {**BEFORE_THESE_FLAGS, **meta["identity"]}}, identity)
 
 
 def cycle_points(cfg: AnyConfig) -> tuple[list[int], list[float]]:

@@ -77,7 +77,7 @@ def read_original(url: str) -> dict[str, Tensor]:
         if isinstance(value, Tensor) and not re.search(r"\.attn\.(masked_)?bias$", name):  # causal masks
             state[name] = value
     if any(name.startswith("base_model.") for name in state):
-        raise UserError(f"{url} is a PEFT adapter, which does not map to q and v; merge it and give it to --model_card")
+        raise UserError(f"{url} is a PEFT adapter without its adapter_config.json; put that beside it")
     for name in ("lm_head.decoder.weight", "lm_head.weight"):  # tied to the embedding
         if name in state:
             state.setdefault("wte.weight", state.pop(name))
@@ -100,7 +100,7 @@ def spread(lora_b: Tensor) -> Tensor:
     return torch.block_diag(q, k, v)
 
 
-def _write_tensors(url: str, state: Mapping[str, Tensor]) -> None:
+def write_tensors(url: str, state: Mapping[str, Tensor]) -> None:
     tensors = {name: tensor.detach().contiguous() for name, tensor in state.items()}
     files.write_bytes(url, safetensors.torch.save(tensors, metadata={"format": "pt"}))
 
@@ -123,7 +123,7 @@ def write_peft(folder: str, state: Mapping[str, Tensor], base: str, alpha: float
         "fan_in_fan_out": True,
         "bias": "none",
     }
-    _write_tensors(files.join(folder, "adapter_model.safetensors"), adapter)
+    write_tensors(files.join(folder, "adapter_model.safetensors"), adapter)
     text.write_json(files.join(folder, "adapter_config.json"), config)
 
 
@@ -133,7 +133,7 @@ def write_transformers(folder: str, state: Mapping[str, Tensor], scale: float, c
     for layer in (name.removesuffix("lora_A") for name in state if name.endswith("lora_A")):
         change = spread(state[layer + "lora_B"]) @ state[layer + "lora_A"]  # (out, in)
         merged[layer + "weight"] = state[layer + "weight"] + scale * change.T
-    _write_tensors(files.join(folder, "model.safetensors"), {f"transformer.{k}": v for k, v in merged.items()})
+    write_tensors(files.join(folder, "model.safetensors"), {f"transformer.{k}": v for k, v in merged.items()})
     exports.save_pretrained(folder, config, *([] if tokenizer is None else [tokenizer]))
 
 

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import json
 import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ..errors import UserError, some
 from ..formats import conversations, notes, tables, text
+from ..formats.annotations import as_text
 from ..formats.columns import BadRow
+from ..formats.conversations import IMAGE, Turn
 from ..formats.reader import PLAIN_NAME
 from ..formats.records import Wanted
 
@@ -22,7 +22,7 @@ COMPLETION_COLUMNS = ("completion", "ref", "output", "response", "target", "answ
 INSTRUCTION = ("instruction",)  # Alpaca's and Dolly's, which goes before the context
 CHAT = ("messages", "conversations", "conversation")
 TEXT = ("text",)  # plain text, all of which is learnt
-SPEAKERS = {"human": "User", "gpt": "Assistant"}
+SYSTEM = ("system", "system_prompt")
 RECORD = re.compile(r"[^:|\n]+ : [^\n]*")  # how the benchmarks' contexts look: `name : Aromi | area : riverside`
 E2E_SLOTS = {"name", "eatType", "food", "priceRange", "customer rating", "area", "familyFriendly", "near"}
 E2E_SLOT = r"(\w[\w ]*)\[([^\]]*)\]"
@@ -31,9 +31,16 @@ E2E_WORD = re.compile(r"'\w+|\d+(?:\.\d+)+|\w+|\.+|\S")
 WEBNLG_SEEN = "Airport Astronaut Building City ComicsCharacter Food Monument SportsTeam University WrittenWork".split()
 
 
+class Chat(tuple[Turn, ...]):
+    """A context that has several turns, for a chat template. The assistant's among them are learnt too."""
+
+    def __str__(self) -> str:
+        return _transcript(self)
+
+
 class Pair(NamedTuple):
     where: str  # file and line, for messages
-    context: Any  # text or, with the completion, token ids that already have their separator and end
+    context: Any  # text; a Chat; or, with the completion, token ids that already have their separator and end
     completion: Any
     benchmark: str = "e2e"  # whose scores suit it: e2e, webnlg or dart; or plain, for text without a context
     seen: bool | None = None  # WebNLG: does its category occur in the training set?
@@ -47,6 +54,7 @@ class Source(NamedTuple):
     completion_column: str = ""
     tokenize_e2e: bool = True  # split the references of E2E's CSV into words, as in the original's text files
     use: str = "training"  # or "held out" or "inputs", where the usual columns do if the named ones are absent
+    whole_chats: bool = False  # a chat is one pair, whose context is a Chat, and a system's text is a turn
 
     def pairs(self) -> Iterator[Pair]:
         return checked(self._read(), self.url)
@@ -84,8 +92,11 @@ class Source(NamedTuple):
             roles["instruction"] = list(INSTRUCTION)
         if self.use == "inputs" or not self._names_columns():
             roles.update(chat=list(CHAT), text=list(TEXT))
+        prompts = list(roles)
+        if self.whole_chats:
+            roles["system"] = list(SYSTEM)
         if self.use == "inputs":
-            return Wanted({}, roles, any_of=list(roles), reader=reader)
+            return Wanted({}, roles, any_of=prompts, reader=reader)
         roles.update(completion=list(completion), seen=["cate"], benchmark=["benchmark"])
         return Wanted({}, roles, key=["instruction", "context"], reader=reader)
 
@@ -134,13 +145,17 @@ class Source(NamedTuple):
     # Pairs
 
     def pairs_in(self, row: dict[str, Any], where: str) -> list[Pair]:
-        """One for most rows; for a chat, one for each of the assistant's turns."""
+        """One for most rows. Unless chats stay whole, each of the assistant's turns gives one."""
         turns = self._turns(row, where)
         if turns is not None:
-            replies = [number for number, turn in enumerate(turns) if turn["from"] == "gpt"]
+            replies = [number for number, turn in enumerate(turns) if turn.role == "assistant"]
             if not replies:
                 raise UserError(f"{where}: the chat has no turn of the assistant; add one, or remove this row")
-            return [Pair(where, _transcript(turns[:number]), turns[number]["value"]) for number in replies]
+            if self.whole_chats and not conversations.asked_in(turns[: replies[-1]]):
+                raise UserError(f"{where}: no turn of the user comes before the answer; add one, or remove this row")
+            if self.whole_chats:
+                return [Pair(where, Chat(turns[: replies[-1]]), turns[replies[-1]].text)]
+            return [Pair(where, _transcript(turns[:number]), turns[number].text.strip()) for number in replies]
         if self._is_plain(row):
             return [Pair(where, "", _cell(row, TEXT, where) or "", "plain")]
 
@@ -150,33 +165,43 @@ class Source(NamedTuple):
             raise UserError(f"{where}: context and completion must both be text; fill in or remove this row")
         if str(row.get("cate")).lower() in ("0", "1", "false", "true"):  # WebNLG, as the original's scripts convert it
             return [Pair(where, context, completion, "webnlg", seen=str(row["cate"]).lower() in ("1", "true"))]
-        return [self._converted(row, Pair(where, context, completion, "dart" if _is_dart(row) else "e2e"))]
+        pair = self._converted(row, Pair(where, context, completion, "dart" if _is_dart(row) else "e2e"))
+        return [pair._replace(context=self._with_system(row, pair.context, where))]
 
     def prompt_in(self, row: dict[str, Any], where: str) -> Any:
-        """The context of a row that needs no completion. A chat's last turn is left out if it is the assistant's."""
+        """The context of a row that needs no completion. A chat's turns after its last question are left out."""
         turns = self._turns(row, where)
         if turns is not None:
-            return _transcript(turns[:-1] if turns and turns[-1]["from"] == "gpt" else turns)
+            return self.context_of(conversations.asked_in(turns))
         if tables.find(row, TEXT) and not tables.find(row, self._columns()[0]):
             return _cell(row, TEXT, where)
-        return self._converted(row, Pair(where, self._context(row, where), "")).context
+        pair = self._converted(row, Pair(where, self._context(row, where), ""))
+        return self._with_system(row, pair.context, where)
+
+    def context_of(self, turns: Sequence[Turn]) -> Chat | str:
+        return Chat(turns) if self.whole_chats else _transcript(turns)
+
+    def _with_system(self, row: dict[str, Any], context: Any, where: str) -> Any:
+        system = as_text(row.get(tables.find(row, SYSTEM) or ""), where) if self.whole_chats else ""
+        has_both = system.strip() and isinstance(context, str)
+        return Chat([Turn.of("system", system), Turn.of("user", context)]) if has_both else context
 
     def _is_plain(self, row: dict[str, Any]) -> bool:
         has_pair = any(tables.find(row, column) for column in self._columns())
         return self._takes_usual_columns() and not has_pair and bool(tables.find(row, TEXT))
 
-    def _turns(self, row: dict[str, Any], where: str) -> list[dict[str, str]] | None:
+    def _turns(self, row: dict[str, Any], where: str) -> list[Turn] | None:
         """Those of a column of messages, or of a context and a completion of which one is such. None for no chat."""
         context, completion = (row.get(tables.find(row, column) or "") for column in self._columns())
         chat = row.get(tables.find(row, CHAT) or "") if self._takes_usual_columns() else None
-        if chat and tables.is_empty(completion):
-            with suppress(ValueError):  # a CSV holds it as text
-                chat = json.loads(chat) if isinstance(chat, str) else chat
-        elif _is_chat(context) or _is_chat(completion):
+        if not (chat and tables.is_empty(completion)):
+            if not (_is_chat(context) or _is_chat(completion)):
+                return None
             chat = [*_as_chat(context, "user"), *_as_chat(completion, "assistant")]
-        else:
-            return None
-        return conversations.read({"messages": chat, "system": row.get("system")}, where).turns
+        turns = conversations.turns_in(chat, where, row.get(tables.find(row, SYSTEM) or ""))
+        if any(IMAGE in turn.parts for turn in turns):
+            notes.add(where, "this recipe sees no images, so <image> is read as text")
+        return turns
 
     def _context(self, row: dict[str, Any], where: str) -> Any:
         return _joined([_cell(row, column, where) for column in self._context_columns(row)])
@@ -219,13 +244,13 @@ def checked(pairs: Iterable[Pair], url: str) -> Iterator[Pair]:
     blanks: Counter[str] = Counter()
     first_blank: dict[str, str] = {}
     for pair in pairs:
-        is_text = isinstance(pair.context, str) and isinstance(pair.completion, str)
+        is_text = isinstance(pair.context, (str, Chat)) and isinstance(pair.completion, str)
         are_ids = is_ids(pair.context) and is_ids(pair.completion) and pair.context
         if not is_text and not are_ids:
             raise UserError(f"{pair.where}: context and completion must both be text, or both lists of token ids")
         count += 1
         for role in ["completion"] if pair.benchmark == "plain" else ["context", "completion"]:
-            if is_text and not getattr(pair, role).strip():
+            if is_text and not str(getattr(pair, role)).strip():
                 blanks[role] += 1
                 first_blank.setdefault(role, pair.where)
         yield pair
@@ -240,7 +265,7 @@ def kind_of(pair: Pair) -> str:
     if pair.benchmark == "plain":
         return "plain"
     if not isinstance(pair.context, str):
-        return "auto"
+        return "pairs" if isinstance(pair.context, Chat) else "auto"
     is_record = RECORD.fullmatch(pair.context) and "\n\n" not in pair.completion.strip()
     return "records" if is_record or pair.benchmark != "e2e" else "pairs"
 
@@ -263,11 +288,18 @@ def _joined(cells: list[Any]) -> Any:
     return filled[0] if len(filled) == 1 else filled
 
 
-def _transcript(turns: Sequence[dict[str, str]]) -> str:
-    """The template for a chat so far. A lone question stands as it is, like a context in any other format."""
-    if len(turns) == 1:
-        return turns[0]["value"]
-    return "\n\n".join(f"{SPEAKERS[turn['from']]}: {turn['value']}" for turn in turns)
+def _transcript(turns: Sequence[Turn]) -> str:
+    """A chat so far, as one context. A system's text opens the next turn, and a lone question stands as it is."""
+    said = []
+    preamble: list[str] = []
+    for turn in turns:
+        preamble.append(turn.text.strip())
+        if turn.role != "system":
+            said.append((turn.role.capitalize(), "\n".join(filter(None, preamble))))
+            preamble = []
+    if len(said) == 1:
+        return said[0][1]
+    return "\n\n".join(f"{speaker}: {text}" for speaker, text in said)
 
 
 def _is_chat(cell: Any) -> bool:

@@ -16,7 +16,7 @@ from harness import RECIPES, Job, column, demo, evaluation, fixture
 import train_lora_gpt2 as lora
 from data import scores
 from data.errors import UserError
-from data.lora import batches
+from data.lora import batches, encoders
 from data.lora.demo import DEMO, write_demo
 
 RECIPE = RECIPES["lora"]
@@ -99,7 +99,7 @@ def test_a_model_of_plain_text_continues_its_prompts(tmp_path):
     train(tmp_path / "run", "--train_data", tmp_path / "book.txt", "--val_fraction", 0.3)
     assert "bleu" not in evaluation(tmp_path / "run")
     model = lora.from_pretrained(tmp_path / "run")
-    encoder = batches.encoder_for(model.config)
+    encoder = encoders.encoder_for(model.config)
     prompt = [encoder.end, *encoder.tokenizer(" red circle")["input_ids"]]
     (ids,) = lora.generate_all(model.model, [prompt], model.config, model.device)
     assert model.predict("red circle") == [{"context": "red circle", "prediction": encoder.decode(ids).strip()}]

@@ -10,9 +10,10 @@ import pyarrow.parquet
 import pytest
 
 from data import shapes
+from data.batching import turns
 from data.errors import UserError
 from data.formats import notes
-from data.lora import batches, evals, samples
+from data.lora import batches, encoders, evals, samples
 from data.lora.samples import Pair, Source
 
 
@@ -90,7 +91,7 @@ def test_plain_text_is_all_target(source, encoder, tmp_path):
         table = batches.Table(file, encoder)
         ids, context, _ = table.row(0)
         assert (table.count, table.kind, context, encoder.decode(ids[1:].tolist())) == (2, "plain", 1, " One, two.")
-    assert batches.prompt_of("One, two.", encoder, "plain") == ids[:-1].tolist()
+    assert encoder.prompt("One, two.", "plain") == ids[:-1].tolist()
 
 
 def test_remarks_are_repeated_when_the_cache_is_found(source, encoder, capsys):
@@ -123,7 +124,7 @@ def test_the_cache_follows_tokenizer_and_code(source, encoder, model, tmp_path, 
     lowered.tokenizer.backend_tokenizer.normalizer = Lowercase()
     assert len({first.fingerprint, *(batches.Table(file, other).fingerprint for other in (added, lowered))}) == 3
 
-    for module in (samples, batches):
+    for module in (samples, batches, encoders, turns):
         before = batches.Table(file, encoder).folder
         copy = shutil.copy(module.__file__, tmp_path)
         with open(copy, "a") as code:
@@ -143,7 +144,7 @@ def test_a_tokenizer_without_an_end_token_is_refused(source, encoder):
 def test_a_huge_text_keeps_its_start_and_its_end(encoder, monkeypatch):
     pair = Pair("", "start " + "red " * 500 + "end", "")
     ((whole, _),) = encoder.encode([pair])
-    monkeypatch.setattr(batches, "MAX_TEXT", 400)
+    monkeypatch.setattr(turns, "MAX_TEXT", 400)
     ((cut, _),) = encoder.encode([pair])
     assert len(cut) < len(whole) / 4 and cut[:20] == whole[:20] and cut[-20:] == whole[-20:]
 
