@@ -165,9 +165,7 @@ class Config:
     eval_len: Count = 256  # * tokens generated at most
     min_length: CountOrZero = 0  # tokens generated before a stop is allowed
     length_penalty: float = 1.0  # a hypothesis's score is divided by its length to this power
-    no_repeat_ngram_size: CountOrZero = (
-        4  # no n-gram is generated twice; 0, as other models than GPT-2 have it, for no rule
-    )
+    no_repeat_ngram_size: CountOrZero = 4  # no n-gram is generated twice; 0, the default but for GPT-2, allows it
     repetition_penalty: float = option(1.0, least=1e-12)  # above 1, tokens already generated become less likely
     eos_token_id: list[int] = option([])  # stop tokens besides the model's own
     ref_type: Literal["auto", "e2e", "webnlg", "dart"] = "auto"  # which benchmark's scores; auto goes by the data

@@ -191,7 +191,7 @@ class ChatFormat:
         """A copy of the tokenizer that knows special tokens by their aliases alone, and the true id of each alias."""
         from tokenizers import AddedToken, Tokenizer
 
-        backend = Tokenizer.from_str(self.tokenizer.backend_tokenizer.to_str())
+        backend: Any = Tokenizer.from_str(self.tokenizer.backend_tokenizer.to_str())
         backend.no_truncation()
         backend.no_padding()
         backend.post_processor = None  # it may trim the offsets

@@ -18,8 +18,7 @@ from . import original
 # The model types whose tokens meet only in plain causal attention, and whose logits are a plain product.
 # tests/lora/test_lora_families.py compares each with transformers, so to add one, name it here and run that.
 FAMILIES = """
-    cohere gemma gemma3_text gpt_neox granite llama mistral olmo olmo2 olmo3 phi3 qwen2 qwen3 smollm3 stablelm
-    starcoder2
+    cohere gemma gemma3_text gpt_neox granite llama mistral olmo olmo2 olmo3 phi3 qwen2 qwen3 smollm3 starcoder2
 """.split()
 UNSUPPORTED = (
     "quantization_config",

@@ -187,7 +187,7 @@ def test_a_dry_run_needs_only_a_config_and_says_that_every_weight_would_train(ll
 
 def test_on_a_gpu_an_update_waits_once_and_sampling_works(chat_recipe, tmp_path):
     card = write_model(tmp_path / "model", "mistral")
-    flags = f"--device cuda --model_card {card} --steps 3 --save_every 0 --eval_every 0 --top_p 0.9 --beam 1"
+    flags = f"--device cuda --model_card {card} --steps 3 --global_batch 4 --save_every 0 --eval_every 0 --top_p 0.9 --beam 1"
     job = demo(chat_recipe, tmp_path / "run", flags, patch=pretend_cuda.patch(tmp_path / "waits")).succeeds()
     assert "follows fp32" in job.output and "1 x cuda in bf16" in job.output
     assert [line.partition(": ")[0] for line in pretend_cuda.waits_of_updates(tmp_path / "waits")[-1]] == [

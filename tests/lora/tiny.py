@@ -41,7 +41,7 @@ CHATS = [
 
 def write_model(folder, family="llama", template="chatml", **settings):
     tokenizer = tokenizer_of("pieces" if family == "mistral" else "bytes", TEMPLATES.get(template))
-    tokens = dict(vocab_size=len(tokenizer), bos_token_id=0, eos_token_id=1, pad_token_id=None)
+    tokens = dict(vocab_size=len(tokenizer) + 2, bos_token_id=0, eos_token_id=1, pad_token_id=None)
     sizes = (
         dict(n_embd=32, n_layer=2, n_head=4, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0) if family == "gpt2" else SIZES
     )
