@@ -91,9 +91,7 @@ class Config:
     mode: Literal["train", "eval", "sample", "predict", "export"] = per_start("train")  # * what to do
     out_dir: str = per_start("")  # * folder or URL, resumed if it has a checkpoint; default: $PT_OUTPUT_DIR or in runs/
     run_name: str = ""  # the run's name in wandb
-    init: str = per_start(
-        ""
-    )  # * starting weights: our run, checkpoint or export, a PEFT adapter, the original's .pt file
+    init: str = per_start("")  # * starting weights: our run, checkpoint or export; PEFT's adapter; the original's .pt
     init_partial: bool = per_start(False)  # let --init leave out, and list, the tensors that do not fit
     best: bool = False  # * evaluate, sample and export the weights with the lowest validation loss, not the last
     seed: int = fixed(10)  # * seed of the adapter, the sample order, dropout and sampling

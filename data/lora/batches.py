@@ -31,6 +31,7 @@ from .encoders import Encoder, encoder_for
 from .samples import Chat, Pair, Source, checked, is_ids, kind_of
 
 FILES = ("tokens", "targets", "index")  # of a Table
+TRIAL_TOKENS = 128  # of each row in the check of a Decoder's precision
 GROUPS = 4  # of rows in a batch, at most
 LEAST_FILLING = 0.75  # a row that is shorter than this share of its group's longest begins the next group
 
@@ -269,8 +270,16 @@ class BatchBuilder:
         return for_loss(rows, self.seq_len, self.objective, self.grouped), tally
 
     def first_rows(self) -> Batch:
-        batch, _ = self(range(4))
-        return batch
+        """For the check of precision, which runs in fp32 and recomputes nothing. So a large model gets short rows."""
+        if not self.grouped:
+            batch, _ = self(range(4))
+            return batch
+        rows = []
+        for _, number in map(self.order.locate, range(4)):
+            ids, context, _ = self.table.row(number)
+            start = max(0, context - TRIAL_TOKENS // 2)
+            rows.append((ids[start:], self.table.is_target(number)[start:]))
+        return for_loss(rows, min(self.seq_len, TRIAL_TOKENS), self.objective, self.grouped)
 
 
 def builder(cfg: AnyConfig, vocab_size: int, table: Table, training: bool) -> BatchBuilder:

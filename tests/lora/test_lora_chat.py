@@ -85,6 +85,14 @@ def test_plain_text_a_template_of_ones_own_and_what_a_template_drops(llama, tmp_
         learnt(llama, "chats.jsonl", "--chat_template", tiny.TEMPLATES["strict"])
 
 
+def test_the_check_of_precision_takes_a_few_tokens_however_long_the_rows_are(llama, tmp_path):
+    _, cfg = build(tmp_path, "--model_card", llama, "--seq_len", 2048)
+    cfg.train_data = str(tiny.write_chats(tmp_path / "chats.jsonl", [messages("red " * 500, "So. " * 500)]))
+    table = batches.open_table(cfg, "train_data", encoders.encoder_for(cfg))
+    batch = batches.builder(cfg, 999, table, training=True).first_rows()
+    assert len(batch.ids) <= 4 * batches.TRIAL_TOKENS and len(batch.targets) >= len(batch.ids) / 2
+
+
 # Sampling
 
 
@@ -187,7 +195,8 @@ def test_a_dry_run_needs_only_a_config_and_says_that_every_weight_would_train(ll
 
 def test_on_a_gpu_an_update_waits_once_and_sampling_works(chat_recipe, tmp_path):
     card = write_model(tmp_path / "model", "mistral")
-    flags = f"--device cuda --model_card {card} --steps 3 --global_batch 4 --save_every 0 --eval_every 0 --top_p 0.9 --beam 1"
+    flags = f"--device cuda --model_card {card} --steps 3 --global_batch 4 --save_every 0 --eval_every 0"
+    flags += " --top_p 0.9 --beam 1"
     job = demo(chat_recipe, tmp_path / "run", flags, patch=pretend_cuda.patch(tmp_path / "waits")).succeeds()
     assert "follows fp32" in job.output and "1 x cuda in bf16" in job.output
     assert [line.partition(": ")[0] for line in pretend_cuda.waits_of_updates(tmp_path / "waits")[-1]] == [
