@@ -1000,6 +1000,8 @@ def find_start(cfg: Config, best: bool) -> common.Start:
     def open_theirs(path: str) -> tuple[str, None]:
         if not files.exists(path):
             raise UserError(f"{path} does not exist")
+        if lora_export.is_pretrained_model(path, cfg):
+            return cfg.model_card, None
         return exports.weights_in(path), None  # read by build_model
 
     places = [common.Place("out_dir", cfg.out_dir, resume=True, best=best), common.Place("init", cfg.init, best=best)]
@@ -1030,7 +1032,7 @@ def read_start(cfg: Config, start: common.Start) -> dict[str, Tensor]:
     """The starting weights, under our names."""
     if start.meta:
         return dict(checkpoints.read(start.path, "model"))
-    if start.path == cfg.model_card or not start.path:  # the export of a fully tuned model is the pretrained one
+    if start.path in ("", cfg.model_card):
         return {}
     if peft := adapters.peft_folder(start.path):
         return adapters.read_peft(peft, GPT2.prefix if families.is_gpt2(cfg) else Decoder.prefix)

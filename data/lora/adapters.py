@@ -15,6 +15,7 @@ from ..errors import UserError, some
 from ..formats import files, text, weights
 from ..run.fields import AnyConfig
 from . import original
+from .samples import PAIRS_TEMPLATE
 
 T = TypeVar("T")
 
@@ -116,11 +117,9 @@ def peft_flags(folder: str, given: Mapping[str, Any]) -> dict[str, Any]:
             BASE_MODEL.sub("", layer): float(alpha) for layer, alpha in alphas.items() if alpha is not None
         },
     }
-    for flag, value in flags.items():
-        if given.get(flag, value) not in (value, None) and not given.get("init_partial"):
-            raise UserError(f"{folder} has --{flag} {value}, not {given[flag]}; leave it out, or add --init_partial")
     if files.exists(files.join(folder, "chat_template.jinja")):
-        flags["chat_template"] = files.join(folder, "chat_template.jinja")
+        template = text.read_text(files.join(folder, "chat_template.jinja"))
+        flags["chat_template"] = "pairs" if template.strip() == PAIRS_TEMPLATE else template
     if "model_card" not in given:
         flags["model_card"] = _base_of(config, url)
     return flags

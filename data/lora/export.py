@@ -17,18 +17,9 @@ from ..formats import files, weights
 from ..run import exports
 from ..run.fields import AnyConfig
 from . import adapters, encoders, original
+from .samples import PAIRS_TEMPLATE
 
 ORIGINAL_FILE = "model.pt"
-
-# samples.py's `_transcript` for transformers. A system's text opens the first turn.
-CHAT_TEMPLATE = (
-    "{% set system = messages[0].content | trim ~ '\n' if messages[0].role == 'system' else '' %}"
-    "{% set turns = messages[1:] if system else messages %}"
-    "{% for turn in turns %}"
-    "{{ '' if turns | length == 1 else 'User: ' if turn.role == 'user' else 'Assistant: ' }}"
-    "{{ system if loop.first else '' }}{{ turn.content | trim }}{{ eos_token if loop.last else '\n\n' }}"
-    "{% endfor %}"
-)
 
 PLACES = {
     "merged": "transformers: the adapter is merged into the weights",
@@ -82,6 +73,11 @@ def write(folder: str, model: Any, cfg: AnyConfig, step: float | None) -> None:
     )
 
 
+def is_pretrained_model(path: str, cfg: AnyConfig) -> bool:
+    """Whether `path` is the export of a fully tuned model, all of which --model_card brings."""
+    return exports.read(path).get("weights") == "merged" and exports.stored_flags(path)["model_card"] == cfg.model_card
+
+
 def _prompting(cfg: AnyConfig) -> tuple[Any, str]:
     """The tokenizer, with the run's format as its chat template, and that format in short."""
     encoder = encoders.encoder_for(cfg)
@@ -96,7 +92,7 @@ def _prompting(cfg: AnyConfig) -> tuple[Any, str]:
         example = [{"role": "user", "content": "{context}"}, {"role": "assistant", "content": "{completion}"}]
         return tokenizer, tokenizer.apply_chat_template(example, tokenize=False)
     if tokenizer is not None:
-        tokenizer.chat_template = CHAT_TEMPLATE
+        tokenizer.chat_template = PAIRS_TEMPLATE
     return tokenizer, f"{{context}}{end} {{completion}}{end}"
 
 

@@ -10,10 +10,10 @@ from typing import Any
 from ..console import say
 from ..errors import UserError, blame
 from ..formats import files, text
-from ..run import checkpoints, fields
+from ..run import checkpoints, exports, fields
 from ..run.fields import AnyConfig
-from ..run.flags import OldFlag, no_effect
-from . import adapters, families
+from ..run.flags import OldFlag, no_effect, stored_config
+from . import adapters, export, families
 
 OLD_FLAGS = {
     "init_checkpoint": OldFlag("init"),
@@ -73,12 +73,11 @@ def translate(given: dict[str, Any]) -> dict[str, Any]:
 
 
 def complete(given: dict[str, Any]) -> dict[str, Any]:
-    """What follows from some flags: a PEFT adapter's settings, a template's text, and one beam for sampling."""
+    """What follows from some flags: an adapter's settings, a template's text, and one beam for sampling."""
     if "lora_targets" in given:
         given["lora_targets"] = " ".join(given["lora_targets"]).replace(",", " ").replace("all-linear", "all").split()
-    if peft := adapters.peft_folder(given.get("init", "")):
-        with blame("init"):
-            given = {**adapters.peft_flags(peft, given), **given}
+    with blame("init"):
+        given = {**_brought_by_init(given), **given}
     template = given.get("chat_template", "auto")
     if template not in ("auto", "plain", "pairs") and "{{" not in template:  # its text is what a run stores
         if not files.exists(template):
@@ -87,6 +86,24 @@ def complete(given: dict[str, Any]) -> dict[str, Any]:
     if any(given.get(flag) for flag in ("temperature", "top_p", "top_k")):
         given.setdefault("beam", 1)
     return given
+
+
+def _brought_by_init(given: Mapping[str, Any]) -> dict[str, Any]:
+    """The flags that win over a preset's, since an adapter would also load on another base, or at another scale."""
+    init = given.get("init", "")
+    stored = stored_config(init)
+    has_any_model = exports.read(init).get("weights", export.ORIGINAL_FILE) != export.ORIGINAL_FILE
+    if peft := adapters.peft_folder(init):
+        brought = adapters.peft_flags(peft, given)
+    elif "model_card" in stored and (has_any_model or given.get("preset") == "chat"):
+        sizes = ["lora_dim", "lora_alpha", *BEFORE_THESE_FLAGS] if stored["lora_dim"] else []
+        brought = {flag: {**BEFORE_THESE_FLAGS, **stored}[flag] for flag in ["model_card", *sizes]}
+    else:
+        return {}
+    for flag in brought.keys() & {"lora_dim", "lora_alpha", "lora_alphas", "rslora"}:
+        if given.get(flag) not in (brought[flag], None) and not given.get("init_partial"):
+            raise UserError(f"{init} has --{flag} {brought[flag]}, not {given[flag]}; drop it, or add --init_partial")
+    return brought
 
 
 def temperature(cfg: AnyConfig) -> float:

@@ -30,6 +30,16 @@ E2E_NAMES = {"eatType": "Type", "priceRange": "price", "familyFriendly": "family
 E2E_WORD = re.compile(r"'\w+|\d+(?:\.\d+)+|\w+|\.+|\S")
 WEBNLG_SEEN = "Airport Astronaut Building City ComicsCharacter Food Monument SportsTeam University WrittenWork".split()
 
+# The original's format with `_transcript`, for transformers. A system's text opens the first turn.
+PAIRS_TEMPLATE = (
+    "{% set system = messages[0].content | trim ~ '\n' if messages[0].role == 'system' else '' %}"
+    "{% set turns = messages[1:] if system else messages %}"
+    "{% for turn in turns %}"
+    "{{ '' if turns | length == 1 else 'User: ' if turn.role == 'user' else 'Assistant: ' }}"
+    "{{ system if loop.first else '' }}{{ turn.content | trim }}{{ eos_token if loop.last else '\n\n' }}"
+    "{% endfor %}"
+)
+
 
 class Chat(tuple[Turn, ...]):
     """A context that has several turns, for a chat template. The assistant's among them are learnt too."""

@@ -175,6 +175,19 @@ def test_an_export_stands_alone_and_transformers_gives_its_texts(chat_recipe, un
     assert [row["prediction"] for row in rows] == theirs
 
 
+@pytest.mark.parametrize("flags", ["", "--lora_dim 0 --lr 1e-3"])
+def test_a_run_and_its_export_bring_their_model_to_the_preset(chat_recipe, unbroken, tmp_path, monkeypatch, flags):
+    monkeypatch.chdir(tmp_path)
+    run = unbroken(chat_recipe, flags)
+    main("--mode", "export", "--init", run, "--out_dir", "mine")
+    expected = tiny.logits_of(build(run)[0], [7, 8, 9])
+    for init in (run, "mine/export"):
+        cfg = lora.parse_config(f"--preset chat --init {init} --train_data unused --out_dir next".split())
+        model, _ = lora.build_model(cfg, lora.find_start(cfg, best=False))
+        assert cfg.lora_dim == (16 if flags else 3)
+        torch.testing.assert_close(tiny.logits_of(model, [7, 8, 9]), expected)
+
+
 def test_a_dry_run_needs_only_a_config_and_says_that_every_weight_would_train(llama, tmp_path, capsys):
     shutil.copy(llama / "config.json", tmp_path)
     command = [

@@ -123,7 +123,9 @@ def test_peft_reads_a_run_with_rslora_and_b_learns_faster(tmp_path, family):
     assert layers[0].lora_B.abs().max().item() == pytest.approx(8e-2, rel=1e-3)  # Adam's first step is the rate
     adapter = tmp_path / "run" / "export" / "adapter"
     theirs = peft.AutoPeftModelForCausalLM.from_pretrained(adapter)(torch.tensor([IDS])).logits[0]
-    for model in (ours, build(tmp_path, "--init", adapter)[0]):
+    read_back, cfg = build(tmp_path, "--init", adapter)
+    assert encoders.takes_pairs(cfg) == (family == "gpt2")
+    for model in (ours, read_back):
         torch.testing.assert_close(tiny.logits_of(model, IDS), theirs, atol=2e-5, rtol=1e-5)
 
 
