@@ -48,8 +48,8 @@ CASES = {
         settings={
             "released": "--preset small",
             "cross": "--preset small_cross",
-            "muon": "--preset small --optimizer muon",
-            "cross+muon": "--preset small_cross --optimizer muon",
+            "muon": "--preset small --optimizer muon --lr 4e-3",
+            "cross+muon": "--preset small_cross --optimizer muon --lr 4e-3",
         },
         steps=[234, 468, 702, 936, 1404, 1872, 2808, 4212],  # an epoch is 468
         scoring="--preset small --task probe --nb_classes 10 --data_path {data} --init {run}",
