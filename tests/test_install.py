@@ -1,6 +1,8 @@
 """The installed package, from a wheel and from a git URL, used outside the checkout."""
 
 import json
+import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -8,6 +10,7 @@ import sys
 import answering
 import pytest
 from harness import RECIPES, ROOT, column, loopback_only
+from PIL import Image
 
 PIP = [sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check"]
 OFFLINE = ["--no-deps", "--no-index", "--no-build-isolation"]
@@ -87,3 +90,43 @@ def test_from_a_table_to_answers_with_the_wheel(installed, tmp_path, monkeypatch
     rows = answering.read(tmp_path / "predictions.jsonl")
     assert [list(row) for row in rows] == [["prompt", "response", "prediction"]] * 20
     assert json.loads((tmp_path / "python.json").read_text()) == rows
+
+
+def write_a_users_files(folder):
+    """Those that the README names."""
+    captions = ["image,caption"]
+    for colour in ("red", "blue"):
+        (folder / "photos" / colour).mkdir(parents=True)
+        for number in range(10):
+            Image.new("RGB", (60 + number, 40), colour).save(folder / "photos" / colour / f"{number}.jpg")
+            captions.append(f"photos/{colour}/{number}.jpg,A {colour} wall.")
+    Image.new("RGB", (60, 40), "red").save(folder / "cat.jpg")
+    (folder / "captions.csv").write_text("\n".join(captions))
+    (folder / "pairs.csv").write_text("prompt,response\n" + "".join(f"{n} plus 1,{n + 1}\n" for n in range(20)))
+    (folder / "prompts.csv").write_text("prompt\n30 plus 1\n")
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    ("script", "answers"),
+    [
+        pytest.param("train_flamingo", 20, marks=pytest.mark.hub("facebook/dinov2-small", "EleutherAI/pythia-70m")),
+        pytest.param("train_mae_ipu", 20, marks=pytest.mark.hub("facebook/vit-mae-base")),
+        pytest.param("train_xvlm", 1, marks=pytest.mark.hub("google/vit-base-patch16-224", "bert-base-uncased")),
+        pytest.param("train_lora_gpt2", 1, marks=pytest.mark.hub("gpt2")),
+    ],
+)
+def test_the_readme_leads_from_own_files_to_answers(installed, tmp_path, monkeypatch, script, answers):
+    monkeypatch.setenv("PYTHONPATH", str(installed / "wheel"))
+    write_a_users_files(tmp_path)
+    readme = (ROOT / "README.md").read_text()
+    train, predict = map(shlex.split, re.findall(rf"^python {script}\.py (.*)", readme, re.MULTILINE)[:2])
+    command = [sys.executable, "-m", f"nanorecipes.{script}"]
+    run(*command, *train, "--steps", 1, "--global_batch", 2, cwd=tmp_path)
+    run(*command, *predict, cwd=tmp_path)
+    rows = answering.read(tmp_path / predict[-1])
+    assert len(rows) == answers and all("prediction" in row and not row.get("error") for row in rows)
+
+    (lines,) = re.findall(r"```python\n(.*?)```", readme, re.DOTALL)
+    if script in lines:
+        assert run(sys.executable, "-c", lines, cwd=tmp_path).startswith("[{'image': 'cat.jpg', 'prediction': ")

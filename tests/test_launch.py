@@ -3,14 +3,12 @@
 import os
 import re
 import shlex
-import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 from harness import RECIPES, ROOT, column, loopback_only
-from PIL import Image
 
 LAUNCHERS = sorted({path.name for path in (ROOT / "launch").iterdir()} - {"environment.sh", "gpu_check.sh", "xvlm.sh"})
 
@@ -142,28 +140,22 @@ def test_the_readmes_commands(tmp_path):
         if path.suffix == ".py" or path.name in ("data", "launch"):
             (tmp_path / path.name).symlink_to(path)
     (tmp_path / ".venv").symlink_to(sys.prefix)
-    (tmp_path / "photos").mkdir()
-    for colour in ("red", "blue"):
-        Image.new("RGB", (60, 40), colour).save(tmp_path / "photos" / f"{colour}.jpg")
-        (tmp_path / "photos" / f"{colour}.txt").write_text(f"A {colour} wall.")
-    shutil.copy(tmp_path / "photos" / "red.jpg", tmp_path / "cat.jpg")
     lines = "".join(re.findall(r"```bash\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)).splitlines()
     commands = [line.partition("#")[0].strip() for line in lines]
+    commands = [line for line in commands if line and not line.startswith("python")]  # test_install.py runs those
     assert commands[:2] == ["launch/quickstart.sh", "tests/run.sh"]
     script = ["set -e"]
     for command in commands[:1] + commands[2:]:
         if command.startswith("sbatch"):  # test_slurm.py runs that launcher
             command = f"DRY_RUN=1 {command[command.index('launch/') :]}"
-        trains = re.search(r"quickstart|train_", command) and "--mode" not in command
-        script.append(command.replace("launch/", f"{ROOT}/launch/") + " --steps 2 --eval_samples 2" * bool(trains))
+        trains = "quickstart" in command
+        script.append(command.replace("launch/", f"{ROOT}/launch/") + " --steps 2 --eval_samples 2" * trains)
     environment = {**os.environ, "VENV": sys.prefix}
     result = subprocess.run(
         ["bash", "-c", "\n".join(script)], cwd=tmp_path, env=environment, capture_output=True, text=True, check=False
     )
     assert result.returncode == 0, result.stdout + result.stderr
-    assert (tmp_path / "runs/flamingo-openflamingo-demo/DONE").exists() and (
-        tmp_path / "runs/mine/samples/sample.json"
-    ).exists()
+    assert (tmp_path / "runs/flamingo-openflamingo-demo/DONE").exists()
 
 
 def test_the_manual_names_only_files_and_flags_that_exist():
