@@ -247,9 +247,12 @@ class Config:
     roi_output_size: Count = inherited(4, only="grounded")  # vectors on a side of the grid of --roi_align
     add_pe: bool = inherited(False, only="grounded")  # add an embedding of a box's corners to its vectors
     apply_mask: bool = inherited(False, only="grounded")  # a phrase that follows its box sees nothing earlier
+    query_words: bool = inherited(False, only="grounded")  # the detector also gets the words of its phrase
+    least_box_score: Share = inherited(0.01, only="grounded")  # the detector proposes no box that scores less
     relation: bool = inherited(False, only="grounded")  # also classify the relations between phrases in the shards
     relation_classes: Count = inherited(50, only="grounded")  # number of classes for --relation
     head_width: Count | None = inherited(None, only="grounded")  # the detector's channels; default: --init's, or 256
+    box_prior: float = fixed(0.5, least=1e-6, below=1, only="grounded")  # a new detector's first score for each cell
     use_sam: Literal["none", "vit_b", "vit_l", "vit_h"] = inherited("none", only="grounded")  # SAM's encoder as tower
     fix_ffn: bool = fixed(False, only="grounded")  # do not train the language model's MLPs
     freeze_vision_encoder: bool = fixed(False, only="grounded")  # do not train the vision tower
@@ -265,6 +268,7 @@ class Config:
     longer_previsual: bool = fixed(False, only="grounded")  # every phrase takes its long_span
     delete_contained: bool = fixed(False, only="grounded")  # of two nested phrases keep the longer, not the shorter
     prob_ground: Share = fixed(1.0, only="grounded")  # chance that a sample keeps its boxes
+    absent_phrases: Share = fixed(0.0, only="grounded")  # the share of samples that also ask for what is not there
     only_grounded_sample: bool = fixed(False, only="grounded")  # leave out samples without any box
     loss_multiplier_det: float = option(1.0, only="grounded")  # weight of the detector's loss
     loss_multiplier_rel: float = option(1.0, only="grounded")  # weight of the relations' loss
@@ -2059,7 +2063,7 @@ PRESETS: dict[str, dict[str, Any]] = {
 class Detector(nn.Module):
     """YOLOX's head with one level and one class. It reads an image's patches beside one state of the language model."""
 
-    def __init__(self, width: int, hidden: int) -> None:
+    def __init__(self, width: int, hidden: int, prior: float = 0.5) -> None:
         super().__init__()
         self.stem = nn.Conv2d(2 * width, hidden, 1, bias=False)  # on a patch and the state, side by side
         self.stem_norm = nn.BatchNorm2d(hidden)
@@ -2067,7 +2071,8 @@ class Detector(nn.Module):
         for _ in range(2):
             self.blocks.extend([nn.Conv2d(hidden, hidden, 3, padding=1, bias=False), nn.BatchNorm2d(hidden), nn.SiLU()])
         self.box = nn.Conv2d(hidden, 4, 1)
-        self.objectness = nn.Conv2d(hidden, 1, 1)
+        self.objectness: Any = nn.Conv2d(hidden, 1, 1)
+        self.objectness.bias.data += math.log(prior / (1 - prior))
 
     def look(self, patches: Tensor) -> Tensor:
         """The images' half of the stem, which all their queries share: (I, P, D) -> (I, P, W)."""
@@ -2180,7 +2185,7 @@ class Grounded(Bridge):
             raise UserError(f"--vision_encoder_path: the {patch_count} tokens of {cfg.vision_encoder_path} are no grid")
 
         self.projector = nn.Linear(vision_width, width)
-        self.detector = Detector(width, cfg.head_width or 256) if self.style.has_queries else None
+        self.detector = Detector(width, cfg.head_width or 256, cfg.box_prior) if self.style.has_queries else None
         self.relation = nn.Linear(2 * width, cfg.relation_classes) if cfg.relation else None
         self.pos_enc = nn.Linear(4, width) if cfg.add_pe else None
         if self.pos_enc is not None:
@@ -2257,6 +2262,18 @@ class Grounded(Bridge):
             packing = {"sequences": rows.sequences, "position_ids": rows.positions, "earliest": rows.earliest}
         return self.run(x, use_cache=False, **packing).last_hidden_state.flatten(0, 1)  # (N, D)
 
+    def query_states(self, ids: Tensor, places: Tensor, h: Tensor) -> Tensor:
+        """(Q, D): what the detector is told by the queries at these places among the ids (N,), given their states."""
+        if not self.cfg.query_words:
+            return h
+        every_place = torch.arange(len(ids), device=ids.device)
+        last_opening = (every_place * (ids == self.vocabulary.object)).cummax(0).values  # (N,)
+        phrase_end = places[:, None] - 1  # (Q, 1); a previsual query has no words yet
+        is_word = (last_opening[places, None] < every_place) & (every_place < phrase_end)  # (Q, N)
+        embeddings = self.embed(ids)
+        words = is_word.to(embeddings.dtype) @ embeddings  # (Q, D)
+        return h + F.layer_norm(words.float(), words.shape[1:])
+
     def detect(self, rows: Rows, patches: Tensor, h: Tensor) -> list[tuple[Tensor, Tensor]]:
         """(boxes, logits) for the visual queries and for the previsual ones; nothing if the batch has no query."""
         assert self.detector is not None
@@ -2265,7 +2282,7 @@ class Grounded(Bridge):
         states = []
         for queries in rows.queries:
             views.append(looked.index_select(0, queries.image_of))  # (Q, P, W)
-            states.append(h[queries.places])  # (Q, D)
+            states.append(self.query_states(rows.ids.flatten(), queries.places, h[queries.places]))  # (Q, D)
         if self.cfg.joint_batch_norm:  # otherwise each kind has its own batch statistics, as in the original
             views = [torch.cat(views)]
             states = [torch.cat(states)]
@@ -2394,7 +2411,7 @@ def export_grounded(model: Grounded, cfg: Config, start: common.Start) -> tuple[
 
 WHOLE_IMAGE = np.array([[0, 0, 1, 1]], np.float32)
 MOST_SHOWN = 10  # boxes fed back for one phrase
-LEAST_SCORE = 0.01  # of a box that the detector proposes
+LEAST_SCORE = 0.01  # of a box that the original's detector proposes
 
 
 class Found(NamedTuple):
@@ -2407,10 +2424,10 @@ class Found(NamedTuple):
         return Found(self.boxes[which], self.scores[which])
 
 
-def best_boxes(predicted: Tensor, logits: Tensor, size: int) -> Found:
+def best_boxes(predicted: Tensor, logits: Tensor, size: int, least_score: float = LEAST_SCORE) -> Found:
     """One query's distinct boxes in an image of `size` pixels; if it has none, the whole image with a score of 0."""
     scores, ranking = logits.sigmoid().sort(descending=True)
-    is_likely = scores > LEAST_SCORE
+    is_likely = scores > least_score
     found = Found(predicted[ranking][is_likely].cpu().numpy(), scores[is_likely].cpu().numpy())
     one_pixel_larger = found.boxes + np.array([0, 0, 1, 1]) / size  # as the original measures their sides
     distinct = boxes.suppress(one_pixel_larger, MAX_OVERLAP)
@@ -2480,13 +2497,15 @@ class Reading:
         other.select(rows)
         return other
 
-    def ask(self, token: int) -> Found:
-        """Append a query token, and run the detector on it."""
-        detector = self.model.detector
-        assert detector is not None
+    def ask(self, token: int, phrase: Sequence[int] = ()) -> Found:
+        """Append a query token, and run the detector on it. `phrase` has the words of the one that was just closed."""
+        model = self.model
+        assert model.detector is not None
         self.read([token])
-        predicted, logits = detector(detector.look(self.patches), self.h[:1])
-        return best_boxes(predicted[0], logits[0], self.model.vision.size)
+        ids = torch.tensor([self.marks.object, *phrase, self.marks.end, token], device=self.device)
+        state = model.query_states(ids, ids.new_tensor([len(ids) - 1]), self.h[:1])
+        predicted, logits = model.detector(model.detector.look(self.patches), state)
+        return best_boxes(predicted[0], logits[0], model.vision.size, model.cfg.least_box_score)
 
     def _describe(self, found: np.ndarray) -> Tensor:
         corners = torch.from_numpy(found).to(self.device)
@@ -2513,11 +2532,11 @@ class Reading:
         self.read([*self.marks.plain(before), self.marks.object])
         return self.ask(self.marks.previsual)
 
-    def close_phrase(self) -> Found:
+    def close_phrase(self, words: Sequence[int] = ()) -> Found:
         """Close the open phrase. Returns its boxes: those that score at least half the best, or one that is spelled."""
         self.read([self.marks.end])
         if self.model.style.has_queries:
-            found = self.ask(self.marks.visual)
+            found = self.ask(self.marks.visual, words)
             return found.only(found.scores >= found.scores[0] / 2)
         if self.model.style.no_previsual:  # this model only marks its phrases
             return Found(WHOLE_IMAGE, np.zeros(1))
@@ -2538,8 +2557,9 @@ class Reading:
 
     def locate(self, phrase: str) -> Found:
         """Append a whole phrase. Returns its boxes."""
-        self.read([self.marks.object, *self.marks.plain(phrase)])
-        return self.close_phrase()
+        words = self.marks.plain(phrase)
+        self.read([self.marks.object, *words])
+        return self.close_phrase(words)
 
 
 def likeliest(reading: Reading, is_in_phrase: bool, has_image: bool) -> int:
@@ -2584,7 +2604,7 @@ class Speech:
 
     def close_phrase(self) -> None:
         if self.early_box is None:
-            found = self.reading.close_phrase().only(slice(MOST_SHOWN))
+            found = self.reading.close_phrase(self.words[self.phrase_start :]).only(slice(MOST_SHOWN))
             if self.style.has_queries:
                 self.reading.show_named(found.boxes)
         else:
@@ -2638,26 +2658,44 @@ DESCRIBE = "Describe the image."  # what a model that was trained with --instruc
 RANKS_TOLD_APART = 10  # in ARO; any worse rank counts as this one
 
 
-def locate_expression(model: Grounded, image: Image.Image, expression: str) -> Found:
-    """Of the expression's boxes, the one that makes "There is <expression>" likeliest."""
-    style = model.style
-    opening, following = grounded_evals.expression_forms(expression)
-    reading = Reading(model, image)
+def propose(seen: Reading, expression: str) -> Found:
+    """The detector's boxes for an expression, best first. `seen` has read the image, and stays as it is."""
+    style = seen.model.style
     if style.has_queries and style.no_visual:  # this model can only propose boxes before it has read the words
-        candidates = reading.open_phrase("There is").only(slice(MAX_BOXES))
-    else:
-        candidates = reading.fork().locate(opening)
-        can_choose = len(candidates.boxes) > 1 and style.add_box and style.use_format_v2
-        if not can_choose:
-            return candidates.only([0])
-        reading.open_phrase("There is")
+        return seen.fork().open_phrase("There is").only(slice(MAX_BOXES))
+    opening, _ = grounded_evals.expression_forms(expression)
+    return seen.fork().locate(opening)
+
+
+def choose(seen: Reading, expression: str, candidates: Found) -> Found:
+    """Of some boxes, the one that makes "There is <expression>" likeliest."""
+    style = seen.model.style
+    can_choose = style.no_visual or (style.add_box and style.use_format_v2)
+    if len(candidates.boxes) == 1 or not can_choose:
+        return candidates.only([0])
+    _, following = grounded_evals.expression_forms(expression)
+    reading = seen.fork()
+    reading.open_phrase("There is")
     ranking = reading.show_next(candidates.boxes).surprise(following).argsort(stable=True)
     return candidates.only([int(ranking[0])])
 
 
+def locate_expression(model: Grounded, image: Image.Image, expression: str) -> Found:
+    seen = Reading(model, image)
+    return choose(seen, expression, propose(seen, expression))
+
+
 def answer_refcoco(model: Grounded, item: grounded_evals.Item) -> dict[str, Any]:
     (image,) = item.open()
-    return {"corners": locate_expression(model, image, item.texts[0]).boxes[0].tolist(), "size": image.size}
+    expression = item.texts[0]
+    seen = Reading(model, image)
+    candidates = propose(seen, expression)
+    answer = {"corners": choose(seen, expression, candidates).boxes[0].tolist(), "size": image.size}
+    answer["detector_corners"] = candidates.boxes[0].tolist()
+    if item.absent:
+        answer["absent"] = item.absent
+        answer["absent_is_boxed"] = bool(propose(seen, item.absent).scores[0] > 0)
+    return answer
 
 
 def relate(
@@ -2799,10 +2837,13 @@ def answer_request(model: Grounded, request: grounded_own.Request) -> dict[str, 
     cfg = model.cfg
     marks = model.vocabulary
     if request.phrase:
-        found = locate_expression(model, request.image, request.phrase)
+        seen = Reading(model, request.image)
+        candidates = propose(seen, request.phrase)
+        found = choose(seen, request.phrase, candidates)
         found = found.only(found.scores > 0)
         phrase = {"span": [0, len(request.phrase)], "boxes": found.boxes.tolist(), "scores": found.scores.tolist()}
-        return request.answer(request.phrase, [phrase])
+        detector_box = request.in_pixels(candidates.boxes[0]) if len(found.boxes) else None
+        return {**request.answer(request.phrase, [phrase]), "detector_box": detector_box}
     if request.asked and not cfg.instruct:
         answer = short_answer(model, request.image, request.asked[-1]["value"])
         return request.answer(answer.strip(string.punctuation + " "))
@@ -2943,6 +2984,20 @@ GROUNDED_PRESETS: dict[str, dict[str, Any]] = {
         COVLM, lm_path="EleutherAI/pythia-2.8b", max_length=960, batch_size_laion=6, batch_size_pile=6, steps=15000
     ),
 }
+GROUNDED_PRESETS["pointing"] = dict(  # the demo, with a detector that heeds the phrase and can find nothing
+    GROUNDED_PRESETS["demo"], query_words=True, absent_phrases=0.5, least_box_score=0.5, steps=2000, eval_every=1000
+)
+GROUNDED_PRESETS["small_pointing"] = dict(
+    GROUNDED_PRESETS["small"],
+    query_words=True,
+    absent_phrases=0.75,
+    box_prior=0.01,
+    image_size=140,
+    samples_per_row=1,
+    steps=400,
+    lr=2e-3,
+    eval_every=0,
+)
 
 # ---------------------------------------------------------------------------------------------------------------------
 # Main

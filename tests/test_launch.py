@@ -131,7 +131,6 @@ def test_two_machines_without_a_scheduler(unbroken, tmp_path):
 
 
 @pytest.mark.thorough
-@pytest.mark.hub("facebook/dinov2-small", "EleutherAI/pythia-70m")
 def test_the_readmes_commands(tmp_path):
     """As they stand, but each training takes two updates, and the tests do not start themselves."""
     if not Path(sys.prefix, "bin", "activate").exists():

@@ -109,6 +109,7 @@ CASES = [
     Case("lora", columns=("context",)),
     Case("flamingo"),
     Case("grounded"),
+    thorough("grounded", "--query_words --absent_phrases 0.5"),
     Case("mae", answers=("embed",)),
     Case("xvlm", waits=NEGATIVES, answers=("embed", "predict --text red")),
     thorough("flamingo", "--chat_data {chats} --val_chat_data {chats} --lora --unfreeze both", columns=ASKED),

@@ -181,6 +181,9 @@ def check_config(cfg: AnyConfig, streams: Iterable[str]) -> None:
     fields.check_ranges(cfg)
     if cfg.no_previsual and not cfg.no_visual:
         raise UserError("--no_previsual needs --no_visual")
+    for flag in ("query_words", "absent_phrases"):
+        if getattr(cfg, flag) and (cfg.no_visual or not cfg.add_visual_token):
+            raise UserError(f"--{flag} needs a query after the phrase: --add_visual_token, without --no_visual")
     if cfg.mmc4_shards and cfg.mmc4_textsim_threshold > 1:
         say("warning: MMC4's similarities are cosines, so --mmc4_textsim_threshold should be near 0.24")
     for flag in ("eval_vqa", "eval_vqa_train"):

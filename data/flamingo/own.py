@@ -246,4 +246,4 @@ def assembled(cfg: AnyConfig, train: Records | None, val: Records | None, exams:
         streams.append(OwnStream("train_data", train, seed_of(STREAM, cfg.seed), cfg.dataset_resampled))
     if val:
         held_out.append(OwnStream("val_data" if cfg.val_data else "train_data", val, seed=0, resample=False))
-    return OwnFiles(streams, held_out, [exam for exam in exams if exam.entries and not benchmarks[exam.name]])
+    return OwnFiles(streams, held_out, [exam for exam in exams if exam.entries and not benchmarks.get(exam.name)])

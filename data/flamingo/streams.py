@@ -5,6 +5,7 @@ The script's table says which streams there are. All else about one follows from
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import hashlib
 import math
@@ -73,6 +74,15 @@ class Stream:
         load = functools.partial(self._load, reader)
         with blame(self.flag):
             return [draw(self.order, position, load, tally) for position in positions]
+
+    def records_near(self, position: int, count: int) -> list[dict[str, bytes]]:
+        """Some others from the files that are being read at this position. Unreadable ones are left out."""
+        records = []
+        for attempt in range(1, count + 1):
+            with contextlib.suppress(Rejected):
+                _, members = self.shards.read(*self.order.locate(position, attempt))
+                records.append(members)
+        return records
 
     def held_out_samples(self, reader: RecordReader[T], positions: Iterable[int], tally: Tally) -> list[T]:
         """Unusable samples are left out, so that none counts twice."""

@@ -106,7 +106,7 @@ class Deferred(Tensor):
         vars(copy).update(vars(self), source=vars(copy)["source"])
         return copy
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return repr(self.made())
 
     def tolist(self) -> Any:

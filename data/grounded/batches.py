@@ -5,10 +5,12 @@ Shapes: N tokens in all, I images, R regions, Q queries, K boxes of a query, M t
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import itertools
 import json
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,12 +29,16 @@ from ..flamingo.samples import IGNORE, text_member
 from ..flamingo.streams import ModelInput, Stream
 from ..formats import files, images
 from ..run.fields import AnyConfig
+from . import absent
+from .evals import expression_forms
 from .phrases import expression_texts
-from .samples import PREVISUAL, VISUAL, Marked, Query, Relation, Style, Writer
+from .samples import PREVISUAL, VISUAL, Marked, Query, Relation, Style, Writer, named_boxes
 
 AROUND_PATCHES = 3  # the start of the text, <image> and <endofimage>
 USUAL_CAPTION = 24  # tokens, for the default of --samples_per_row
 OBJECTS_SHARE = 0.5  # of the samples that have "objects" besides a caption: they name one of those instead
+BAD_VALUES = (TypeError, ValueError, AttributeError, RecursionError)  # what a record's JSON can cause
+NEIGHBOURS = 4  # records whose names a sample borrows for --absent_phrases
 TRIAL_TOKENS = 512  # of each stream, on which a precision is tried
 
 
@@ -86,7 +92,7 @@ def _related(relations: Sequence[Relation]) -> Regions:
 
 def _queries(queries: Sequence[Query], kind: int) -> Queries:
     asked = [query for query in queries if query.kind == kind]
-    most_boxes = max((len(query.boxes) for query in asked), default=1)
+    most_boxes = max([1, *(len(query.boxes) for query in asked)])
     targets = np.zeros((len(asked), most_boxes, 4), np.float32)
     for number, query in enumerate(asked):
         targets[number, : len(query.boxes)] = query.boxes
@@ -173,6 +179,8 @@ class RowBuilder:
     instruct: bool  # the stream with images holds conversations, not captions
     relation_classes: int  # 0 to ignore relations
     training: bool
+    absent_share: float = 0.0  # of the training samples: they ask for their own names and for their neighbours'
+    neighbours: Callable[[], list[dict[str, bytes]]] | None = None  # reads records near the one at hand
 
     def sample(self, stream: str, members: dict[str, bytes], rng: np.random.RandomState | None) -> Marked:
         """From a shard's record to a sample. `rng` is None for a held-out one."""
@@ -189,6 +197,8 @@ class RowBuilder:
             if self.instruct:
                 return self.writer.conversation(json.loads(text_member(members, "json")), pixels, rng.rand)
             stated = self._caption_json(members)
+            if self.neighbours and rng.rand() < self.absent_share and (asked := self._roll_call(members, rng)):
+                return self.writer.roll_call(asked, pixels)
             if stated.get("objects") and ("txt" not in members or rng.rand() < OBJECTS_SHARE):
                 forms = [
                     form for name, corners in stated["objects"].items() for form in expression_texts(name, corners)
@@ -198,7 +208,7 @@ class RowBuilder:
             return self.writer.caption(text_member(members, "txt"), stated, pixels, rng.rand)
         except (KeyError, IndexError) as error:
             raise Rejected("bad_json", f"no field or phrase {error}") from None
-        except (TypeError, ValueError, AttributeError, RecursionError) as error:
+        except BAD_VALUES as error:
             raise Rejected("bad_json", str(error)) from None
 
     def _caption_json(self, members: dict[str, bytes]) -> dict[str, Any]:
@@ -210,10 +220,32 @@ class RowBuilder:
                 raise ValueError(f"a relation's class is not below --relation_classes {self.relation_classes}")
         return stated
 
+    def _named_in(self, members: dict[str, bytes]) -> tuple[str, dict[str, np.ndarray]]:
+        """A record's caption, and the boxes of all that it names."""
+        caption = text_member(members, "txt") if "txt" in members else ""
+        return caption, named_boxes(caption, self._caption_json(members))
+
+    def _roll_call(self, members: dict[str, bytes], rng: np.random.RandomState) -> list[tuple[str, np.ndarray]]:
+        """The record's own names with their boxes, and as many absent ones, shuffled. Nothing if it has no name."""
+        assert self.neighbours
+        caption, own = self._named_in(members)
+        borrowed: list[str] = []
+        for neighbour in self.neighbours():
+            with contextlib.suppress(Rejected, LookupError, *BAD_VALUES):  # it is counted when its own turn comes
+                borrowed += self._named_in(neighbour)[1]
+        unspoken = [name for name in borrowed if name.casefold() not in caption.casefold()]
+        missing = absent.most_alike_first(absent.not_among(unspoken, own), own)[: len(own)]
+        asked = [*own.items(), *((name, np.zeros((0, 4), np.float32)) for name in missing)]
+        rng.shuffle(asked)  # type: ignore[arg-type]
+        return [(expression_forms(name)[0], found) for name, found in asked]
+
     def _drawn(self, stream: Stream, positions: range, tally: Tally) -> Iterator[Marked]:
         """One at a time, so that nothing is read once the row is full."""
         for position in positions:
-            yield from stream.training_samples(self, [position], tally)
+            reader = self
+            if self.absent_share:
+                reader = replace(self, neighbours=functools.partial(stream.records_near, position, NEIGHBOURS))
+            yield from stream.training_samples(reader, [position], tally)
 
     def _training_rows(self, stream: Stream, numbers: range, tally: Tally) -> list[Marked]:
         count = self.per_row[stream.name]
@@ -301,4 +333,7 @@ def row_builder(
     relation_classes = cfg.relation_classes if cfg.relation else 0
     has_questions = streams[0].has_questions if streams else None
     instruct = cfg.instruct if has_questions is None else has_questions
-    return RowBuilder(streams, writer, model.image_size, model.packed, per_row, instruct, relation_classes, training)
+    if instruct and cfg.absent_phrases and training:
+        raise UserError("--absent_phrases needs captions or objects with boxes, and the data has conversations")
+    reading = (per_row, instruct, relation_classes, training, cfg.absent_phrases)
+    return RowBuilder(streams, writer, model.image_size, model.packed, *reading)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import re
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -11,16 +12,18 @@ from typing import Any, NamedTuple
 from PIL import Image
 
 from .. import boxes, scores
-from ..batching.order import subset
+from ..batching.order import generator, subset
 from ..errors import UserError, blame
 from ..flamingo.evals import PICTURED, image_finder
 from ..formats import files, frames, images, layouts, taskfiles, text
 from ..formats.annotations import as_text
 from ..run import pictures
 from ..run.fields import AnyConfig
+from . import absent
 
 NUMBER_WORDS = ["one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten"]
 ARTICLES = ["a", "an", "the", *NUMBER_WORDS, "several", "some"]
+DRAWS = 10  # tries to find an expression that is absent from an image
 
 
 class Item(NamedTuple):
@@ -29,6 +32,7 @@ class Item(NamedTuple):
     truth: Any = None  # RefCOCO: [x, y, width, height] in pixels. VQA: the human answers
     crop: Sequence[float] | None = None  # [x, y, width, height]: the part of each image that is shown
     id: Any = None
+    absent: str = ""  # RefCOCO: an expression of another image, which no text of this one resembles
 
     def open(self) -> list[Image.Image]:
         found = [images.read(image) if isinstance(image, str) else images.decode(image) for image in self.images]
@@ -42,8 +46,27 @@ class Item(NamedTuple):
 # Reading
 
 
+def absent_expressions(expressions: Sequence[str], present: Sequence[Sequence[str]]) -> list[str]:
+    """For each expression, a random other one that is not among what is `present` in its image; "" if none is found."""
+    rng = generator(0)
+    chosen = []
+    for names in present:
+        drawn = (expressions[number] for number in rng.randint(len(expressions), size=DRAWS))
+        chosen.append(next(iter(absent.not_among(drawn, names)), ""))
+    return chosen
+
+
 def read_refcoco(url: str, finder: layouts.ImageFinder | None) -> list[Item]:
     """The original's TSV of id, image id, text, corners and base64 image; or what data.convert_tasks writes."""
+    items = _expressions_in(url, finder)
+    texts_of: dict[Any, list[str]] = defaultdict(list)
+    for item in items:
+        texts_of[item.images[0]] += item.texts
+    others = absent_expressions([item.texts[0] for item in items], [texts_of[item.images[0]] for item in items])
+    return [item._replace(absent=other) for item, other in zip(items, others)]
+
+
+def _expressions_in(url: str, finder: layouts.ImageFinder | None) -> list[Item]:
     if text.is_json(url):
         image_folder = finder.folders[0] if finder else ""
         entries = taskfiles.read([url], ["image", "text", "bbox"], {"": image_folder})
@@ -142,7 +165,7 @@ def read_vqa(urls: Sequence[str], finder: layouts.ImageFinder | None) -> list[It
 
 
 def score_refcoco(items: Sequence[Item], answers: Sequence[dict[str, Any]]) -> dict[str, float]:
-    """Beside the accuracy at IoU 0.5: that of other expressions' boxes, and that of the whole image."""
+    """Beside the accuracy at IoU 0.5: that of other expressions' boxes, of the whole image, and of the detector."""
 
     def accuracy(corners: Sequence[Sequence[float]]) -> float:
         found = [boxes.from_corners(box, *answer["size"]) for box, answer in zip(corners, answers)]
@@ -150,11 +173,16 @@ def score_refcoco(items: Sequence[Item], answers: Sequence[dict[str, Any]]) -> d
 
     own = [answer["corners"] for answer in answers]
     shuffled = [own[number] for number in subset(len(own), 0)]
-    return {
+    found = {
         "refcoco_accuracy": accuracy(own),
         "refcoco_accuracy_chance": accuracy(shuffled),
         "refcoco_accuracy_whole_image": accuracy([[0, 0, 1, 1]] * len(own)),
     }
+    if all("detector_corners" in answer for answer in answers):
+        found["refcoco_detector_accuracy"] = accuracy([answer["detector_corners"] for answer in answers])
+    if boxed := [answer["absent_is_boxed"] for answer in answers if "absent_is_boxed" in answer]:
+        found["refcoco_absent_boxed"] = 100 * fmean(boxed)
+    return found
 
 
 def score_aro(_: Sequence[Item], answers: Sequence[dict[str, Any]]) -> dict[str, float]:

@@ -15,6 +15,7 @@ import copy
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import fmean
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -148,6 +149,11 @@ class Records(own.Records):
         rows = self.boxed.like(record) if self.instances else [record]
         return [thing for row in rows for thing in objects_of(row, content)]
 
+    def names(self, record: Record) -> list[str]:
+        """Of all that any row states about the record's image."""
+        things = [thing for row in self.boxed.like(record) for thing in objects_of(row, record.encoded())]
+        return [thing.category for thing in things]
+
     def namesakes(self, record: Record, content: bytes) -> list[CocoObject]:
         """In a table with a row for each box, a name stands for all the boxes that it has in the image."""
         rows = [row for row in self.boxed.like(record) if _name_of_box(row) == _name_of_box(record)]
@@ -202,9 +208,12 @@ class BoxExam(Exam):
         answers = []
         for entry, row in zip(entries, rows):
             width, height = size = entry.truth["size"]
-            corners = row["boxes"][0]["box"] if row["boxes"] else [0, 0, width, height]
+            chosen = row["boxes"][0]["box"] if row["boxes"] else None
+            answer: dict[str, Any] = {"size": size}
+            for key, corners in [("corners", chosen), ("detector_corners", row["detector_box"])]:
+                answer[key] = np.divide(corners or [0, 0, width, height], [width, height, width, height])
             items.append(evals.Item([], [], entry.truth["bbox"]))
-            answers.append({"corners": np.divide(corners, [width, height, width, height]), "size": size})
+            answers.append(answer)
         return evals.score_refcoco(items, answers)
 
     def pictured(self, record: Record, row: dict[str, Any]) -> tuple[Image.Image, str]:
@@ -212,17 +221,31 @@ class BoxExam(Exam):
         return pictures.with_boxes(record.image(), found), row["prediction"]
 
 
-def _box_exam(held_out: Records, limit: int) -> Exam:
-    """Of an image's objects, it asks for those whose name fits no other."""
+class AbsenceExam(BoxExam):
+    """Each entry asks for something that its image does not have."""
+
+    def score(self, entries: Sequence[Entry], rows: Sequence[dict[str, Any]]) -> dict[str, float]:
+        return {"refcoco_absent_boxed": 100 * fmean(bool(row["boxes"]) for row in rows)}
+
+
+def _box_exams(held_out: Records, limit: int) -> list[Exam]:
+    """Of an image's objects, the first asks for those whose name fits no other. The second asks for other images'."""
     source = held_out.source.by_image() if held_out.instances else held_out.source
+    present: dict[int, list[str]] = {}
 
     def to_locate(number: int, record: Record) -> list[Entry]:
         objects = held_out.objects(record, record.encoded())
         names = [name for name, _, _ in objects]
+        present[number] = held_out.names(record)
         alone = [thing for thing in objects if names.count(thing.category) == 1]
         return [Entry(number, {"bbox": box, "size": size}, {"phrase": name}) for name, box, size in alone]
 
-    return BoxExam("refcoco", source, own.entries_in(source, limit, to_locate))
+    entries = own.entries_in(source, limit, to_locate)
+    phrases = [entry.values["phrase"] for entry in entries]
+    others = evals.absent_expressions(phrases, [present[entry.number] for entry in entries])
+    missing = [Entry(entry.number, None, {"phrase": other}) for entry, other in zip(entries, others) if other]
+    exams: list[Exam] = [BoxExam("refcoco", source, entries)]
+    return [*exams, AbsenceExam("absent", source, missing)] if missing else exams
 
 
 def open_files(cfg: AnyConfig, on_rank_0: sources.OnRank0, training: bool) -> own.OwnFiles:
@@ -241,8 +264,8 @@ def open_files(cfg: AnyConfig, on_rank_0: sources.OnRank0, training: bool) -> ow
         val = Records(data.val, _instances_beside(cfg, data.val, on_rank_0))
         are_expressions = data.val.columns.keys() & ONE_BOX.keys() and "phrase" not in data.val.columns
         exams = [] if are_expressions else own.text_exams(data.val, cfg.eval_samples)
-        if val.has_boxes():
-            exams.append(_box_exam(val, cfg.eval_samples))
+        if val.has_boxes() and not cfg.eval_refcoco:
+            exams += _box_exams(val, cfg.eval_samples)
     return own.assembled(cfg, train, val, exams)
 
 
@@ -265,9 +288,11 @@ class Request(NamedTuple):
         for phrase in phrases:
             words = text[slice(*phrase["span"])]
             for corners, score in zip(phrase["boxes"], phrase["scores"]):
-                in_pixels = np.clip(corners, 0, 1) * [*self.size, *self.size]
-                found.append({"phrase": words, "box": in_pixels.round(1).tolist(), "score": round(score, 3)})
+                found.append({"phrase": words, "box": self.in_pixels(corners), "score": round(score, 3)})
         return {"prediction": text[start:].strip(), "boxes": found}
+
+    def in_pixels(self, corners: Any) -> list[float]:
+        return (np.clip(corners, 0, 1) * [*self.size, *self.size]).round(1).tolist()
 
 
 @dataclass

@@ -144,6 +144,15 @@ def read_phrases(stated: Any, text: str, style: Style, draw: Callable[[], float]
     return phrases
 
 
+def named_boxes(caption: str, stated: dict[str, Any]) -> dict[str, np.ndarray]:
+    """A record's objects if it lists any, and else its caption's phrases."""
+    entries = {name: {"boxes": corners} for name, corners in (stated.get("objects") or {}).items()}
+    if not entries:
+        entries = {caption[slice(*_span(entry["span"], caption))]: entry for entry in stated.get("phrases", [])}
+    named = {name: _boxes_of(entry) for name, entry in entries.items()}
+    return {name: found[boxes.suppress(found, MAX_OVERLAP)[:MAX_BOXES]] for name, found in named.items() if len(found)}
+
+
 def _length(span: tuple[int, int]) -> int:
     start, end = span
     return end - start
@@ -367,6 +376,18 @@ class Writer:
                 if len(phrases[one].boxes) and len(phrases[other].boxes):
                     sample.relations.append(Relation(0, phrases[one].hull, phrases[other].hull, int(label)))
         return sample.truncate(self.limit, self.style.region_slots)
+
+    def roll_call(self, named: Iterable[tuple[str, np.ndarray]], image: Any) -> Marked:
+        """Asks for one name after another, each with its boxes or with none. Only the detector learns from it."""
+        sample = self.opening(image)
+        for name, found in named:
+            words = self.marks.plain(name[: MAX_CHARACTERS * self.limit].encode(errors="replace").decode())
+            longer = Marked()
+            longer.extend(sample)
+            self._words_then_boxes(longer, words, Phrase((0, len(name)), found), labelled=False)
+            if len(longer.ids) <= self.limit:
+                sample = longer
+        return sample
 
     def conversation(self, stated: dict[str, Any], image: Any, draw: Callable[[], float]) -> Marked:
         """Only what the assistant says, with its closing newline, is predicted."""

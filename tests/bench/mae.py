@@ -149,7 +149,7 @@ def print_rates(title, sides, images, rounds):
     for name, rate in rates.items():
         ratio = median(np.divide(rates["nanorecipes"], rate))
         comparison = "" if name == "nanorecipes" else f"; nanorecipes is {ratio:.2f}x as fast"
-        print(f"  {name:<24} {median(rate):7.0f} images/s{comparison}")
+        print(f"  {name:<24} {median(rate):7.1f} images/s{comparison}")
 
 
 def compare_predictions(folder, args):

@@ -48,7 +48,10 @@ def calculated_row(name, folder):
     preset = published.PRESETS[name]
     cfg, ours, theirs = sides(name, folder)
     _, full = rehearse(name, folder)
-    ours, theirs, full = (common.rehearsed_costs(side, cfg, preset.ranks) for side in (ours, theirs, full))
+    ours, full = (common.rehearsed_costs(side, cfg, preset.ranks) for side in (ours, full))
+    if not theirs.blocks:  # a peer names nothing to shard
+        cfg.parallel = "ddp"
+    theirs = common.rehearsed_costs(theirs, cfg, preset.ranks)
     return [
         preset.title,
         f"{ours.flops_per_device / 1e12:.3g}; {theirs.flops_per_device / 1e12:.3g}",

@@ -124,7 +124,7 @@ def test_cocos_captions_get_the_boxes_of_the_instances_beside_them():
         *("--train_data", annotations / "captions_val.json", "--val_data", annotations / "captions_val.json"),
     )
     look = builder.shown(builder([range(12)])[0])
-    assert [exam.name for exam in exams] == ["caption", "refcoco"] and all(look.boxes)
+    assert [exam.name for exam in exams] == ["caption", "refcoco", "absent"] and all(look.boxes)
     assert {"above" in text or "below" in text for text in look.texts} == {True, False}
 
 
