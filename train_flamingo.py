@@ -48,7 +48,7 @@ from torch import Tensor, nn
 if TYPE_CHECKING or not __package__:  # a plain file in a clone
     import common
     from data import boxes, former
-    from data.batching import crops, loader, order
+    from data.batching import crops, features, loader, order
     from data.batching.packing import Runs
     from data.console import rank, say, world_size
     from data.errors import Rejected, UserError, blame, exit_on_user_error
@@ -74,7 +74,7 @@ if TYPE_CHECKING or not __package__:  # a plain file in a clone
 else:  # installed as nanorecipes
     from . import common
     from .data import boxes, former
-    from .data.batching import crops, loader, order
+    from .data.batching import crops, features, loader, order
     from .data.batching.packing import Runs
     from .data.console import rank, say, world_size
     from .data.errors import Rejected, UserError, blame, exit_on_user_error
@@ -183,6 +183,7 @@ class Config:
     mmc4_drop_single: float = fixed(0.5, only="openflamingo")  # chance that a document with one image is dropped
     flip: bool = fixed(True, only="openflamingo")  # mirror half of the training images
     fast_decode: bool = option(False, only="openflamingo")  # in training, decode large JPEGs at a reduced size
+    cache_features: bool = fixed(False, only="openflamingo")  # keep the frozen tower's output on disk, in 16 bits
     dataset_resampled: bool = fixed(False)  # draw samples with replacement
     max_corrupt_rate: Amount = 0.25  # a larger share of corrupt samples stops the run
     workers: CountOrZero = 1  # loader processes for each rank
@@ -202,6 +203,7 @@ class Config:
     loss_multiplier_mmc4: float = option(1.0, only="openflamingo")  # weight of the documents' loss
     loss_multiplier_pile: float = 1.0  # weight of the plain text's loss
     loss_multiplier_chat: float = option(1.0, only="openflamingo")  # weight of the answers' loss
+    optimizer: Literal["adamw", "muon", "sgd"] = fixed("adamw")  # muon: for the hidden matrices; sgd has no momentum
     lr: Amount = 1e-4  # * peak learning rate
     lr_vision: Amount | None = option(None, only="openflamingo")  # that of --unfreeze vision; default: --lr / 10
     lr_lm: Amount | None = option(None, only="openflamingo")  # that of --unfreeze lm; default: --lr / 10
@@ -275,7 +277,6 @@ class Config:
     joint_batch_norm: bool = option(False, only="grounded")  # normalise both kinds of query together, as at inference
     attn_reg: Literal["none", "l1", "l2"] = option("none", only="grounded")  # a penalty on the detector's scores
     loss_multiplier_attn: float = option(1.0, only="grounded")  # weight of the penalty of --attn_reg
-    optimizer: Literal["adamw", "sgd"] = fixed("adamw", only="grounded")  # sgd has no momentum and no decay
     eval_refcoco: str = source("", only="grounded")  # * referring expressions: CoVLM's TSV, or data.convert_tasks' JSON
     eval_aro: str = source("", only="grounded")  # ARO's visual_genome_relation.json
     eval_cola: str = source("", only="grounded")  # Cola's pairs of images and captions
@@ -514,7 +515,8 @@ class Flamingo(Bridge):
         self.cfg = cfg
         self.media: Media | None = None  # set during a pass through the language model, for the gated blocks
         self.tower_modules = [*vision.modules(), *lm.modules()]
-        vision_width = vision.patches_of_blank().shape[-1]
+        self.patches_shape = vision.patches_of_blank().shape[1:]  # (P, Dv)
+        vision_width = self.patches_shape[-1]
         self.perceiver = Perceiver(vision_width, cfg.perceiver_depth, cfg.perceiver_latents)
         self.gated = nn.ModuleDict()
         for number, layer in layers_to_gate(cfg, lm).items():
@@ -540,16 +542,20 @@ class Flamingo(Bridge):
         return self
 
     def blocks(self) -> list[nn.Module]:
-        return [*super().blocks(), *self.perceiver.layers, *self.gated.values()]
+        towers = super().blocks()
+        if self.cfg.cache_features and self.cfg.parallel != "ddp":  # ranks that miss no image do not run the tower
+            towers = list(repeated_layers(self.lm).layers)
+        return [*towers, *self.perceiver.layers, *self.gated.values()]
 
     def decays(self, name: str) -> bool:
         return name.startswith("gated.")  # as in OpenFlamingo, no other weight gets --weight_decay
 
     def builder(self, cfg: Config, streams: list[Stream], training: bool) -> BatchBuilder:
-        return data_streams.builder(cfg, DATA_STREAMS, streams, model_input(self), training)
+        cache = feature_cache(self, cfg) if training and cfg.cache_features else None
+        return data_streams.builder(cfg, DATA_STREAMS, streams, model_input(self), training, cache)
 
-    def see(self, images: Tensor) -> Tensor:
-        patches, _ = self.vision(images)  # (I, P, Dv)
+    def see(self, images: Tensor, cached: features.Cached | None = None) -> Tensor:
+        patches = cached.completed(images, self.vision.patches) if cached else self.vision.patches(images)  # (I, P, Dv)
         return self.perceiver(patches)  # (I, L, Dv)
 
     @contextmanager
@@ -571,7 +577,7 @@ class Flamingo(Bridge):
     def counts(self, batch: Batch) -> dict[str, int | Tensor]:
         """What a loss term can be a mean over. A pass that has only text gets one blank image."""
         targets_by_stream = dict(zip(batch.names, batch.streams.sum(1)))
-        return {**targets_by_stream, "targets": len(batch.targets), "images": len(batch.images)}
+        return {**targets_by_stream, "targets": len(batch.targets), "images": len(batch.chunks.rows)}
 
     def losses(self, batch: Batch, latents: Tensor) -> dict[str, common.Term]:
         """The loss terms. One more entry is all that a new term needs: it is averaged, logged and validated."""
@@ -586,7 +592,7 @@ class Flamingo(Bridge):
 
     def forward(self, batch: Batch, latents: Tensor | None = None, named: bool = False) -> Any:
         """The loss terms if `named`, else each stream's summed cross-entropy."""
-        terms = self.losses(batch, self.see(batch.images) if latents is None else latents)
+        terms = self.losses(batch, self.see(batch.images, batch.cached) if latents is None else latents)
         return terms if named else stream_totals(terms, batch.names)
 
     def held_out(self, batch: Batch, named: bool = False) -> HeldOut:
@@ -616,6 +622,11 @@ def make_optimizer(model: Flamingo | Grounded, cfg: Config, leave_out: Iterable[
     return torch.optim.AdamW(groups, lr=cfg.lr, betas=(0.9, 0.999), eps=1e-8, fused=True)
 
 
+def make_muon(adamw: torch.optim.Optimizer, model: Flamingo | Grounded, cfg: Config) -> common.Muon:
+    """Takes the blocks' matrices over from AdamW. Embeddings, heads, norms and gates stay there."""
+    return common.muon_from(adamw, model, model.blocks(), {"to_kv": 2, "Wqkv": 3, "qkv": 3}, cfg.precision)
+
+
 def train(cfg: Config, device: torch.device, stop: common.StopRequest) -> None:
     streams, held_out, tasks = open_data(cfg, training=True)
     plan = Plan(cfg, [stream.name for stream in streams])  # which samples each update takes: a function of the step
@@ -629,6 +640,8 @@ def train(cfg: Config, device: torch.device, stop: common.StopRequest) -> None:
     trial = common.Trial(training.first_rows, start, model.parts())  # checks that the model works in --precision
     parallel = common.parallelize(model, model.blocks(), cfg, device, trial)  # DDP or FSDP
     optimizers = [make_optimizer(model, cfg)]
+    if cfg.optimizer == "muon":
+        optimizers.append(make_muon(optimizers[0], model, cfg))
     also = [*model.own_weights(), *model.changed]
     saver = common.Checkpointer(cfg, model, optimizers, identity, also, milestone=cfg.skip_delete_pattern)
     progress = restore_run(start, saver, plan)  # step, positions in the data, loss scale, and every optimizer's state
@@ -1254,10 +1267,12 @@ class VisionTower(nn.Module):
     def encode(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
         raise NotImplementedError
 
+    def patches(self, images: Tensor) -> Tensor:
+        return self(images)[0]
+
     def patches_of_blank(self) -> Tensor:
         """(1, P, Dv): the way to learn P and Dv that works for every tower."""
-        patches, _ = self(torch.zeros(1, 3, self.size, self.size))
-        return patches
+        return self.patches(torch.zeros(1, 3, self.size, self.size))
 
 
 def cells_as_patches(features: Tensor) -> Tensor:
@@ -1346,6 +1361,20 @@ class SamTower(VisionTower):
     def encode(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
         patches = self.network.forward_features(pixels).flatten(2).mT
         return patches, patches.mean(1)
+
+
+def feature_cache(model: Flamingo, cfg: Config) -> features.FeatureCache:
+    """All runs with this tower and this preprocessing share it."""
+    vision = model.vision
+    tower = {
+        "weights": str(weights.fingerprint(vision.state_dict().values())),
+        "kind": [type(vision.network).__name__, cfg.vision_encoder_path, cfg.vision_encoder_pretrained],
+        "tokens": cfg.vision_tokens,
+        "preprocessing": [vision.size, vision.mean.tolist(), vision.std.tolist()],
+    }
+    cache = features.FeatureCache.of(tower, model.patches_shape)
+    say(cache.summary())
+    return cache
 
 
 def hub_options(cfg: Config) -> dict[str, bool]:
@@ -1898,13 +1927,18 @@ def rehearsal(cfg: Config) -> costs.Rehearsal:
             passes.append(made_up_batch(model, made_up_rows.largest(cfg, model.grid**2, rows)))
         else:
             passes.append(made_up_batch(model, made_up.largest(cfg, DATA_STREAMS, rows)))
+
+    def optimizers() -> list[torch.optim.Optimizer]:
+        first = make_optimizer(model, cfg)
+        return [first, make_muon(first, model, cfg)] if cfg.optimizer == "muon" else [first]
+
     return costs.Rehearsal(
         model,
         model.blocks(),
         passes,
         accumulation=plan.accumulation,
         losses=lambda batch: model(batch, named=True),
-        optimizers=lambda: [make_optimizer(model, cfg)],
+        optimizers=optimizers,
         steps=plan.steps,
         also_saved=model.own_weights(),
         milestone=cfg.skip_delete_pattern,
@@ -1949,7 +1983,9 @@ def resume_theirs(
     theirs: original.Checkpoint = start.theirs
     if theirs.epoch is None:
         raise UserError(f"{start.path} holds only weights, so there is nothing to resume; give it to --init")
-    moments = original.import_optimizer(theirs, model.layout, common.trained(model))
+    moments = {}
+    if not any(isinstance(optimizer, common.Muon) for optimizer in optimizers):
+        moments = original.import_optimizer(theirs, model.layout, common.trained(model))
     common.load_optimizer(optimizers, model, moments)
     finished = theirs.epoch + 1
     step = finished * plan.epoch if theirs.counts_epochs else finished

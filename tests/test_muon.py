@@ -18,6 +18,7 @@ from data.run import checkpoints
 
 MUON = "--optimizer muon --lr 3e-3"
 MATRICES = {  # by recipe: how the names of Muon's weights end
+    "flamingo": ("to_q.weight", "to_kv.weight", "to_out.weight", "ff.1.weight", "ff.3.weight"),
     "mae": ("attn.qkv.weight", "attn.proj.weight", "mlp.fc1.weight", "mlp.fc2.weight"),
     "xvlm": (
         *["attn.qkv.weight", "attn.proj.weight", "mlp.fc1.weight", "mlp.fc2.weight", "up.weight", "down.weight"],
@@ -128,6 +129,7 @@ def test_a_run_keeps_momentum_for_the_hidden_matrices_and_resumes_exactly(name, 
     ("name", "flags", "ranks"),
     [
         ("mae", "--parallel fsdp --batch_size 2", 3),  # the shards are uneven, and the last turn is not full
+        pytest.param("flamingo", "--parallel fsdp", 2, marks=pytest.mark.thorough),
         pytest.param("xvlm", "--parallel ddp", 2, marks=pytest.mark.thorough),
         pytest.param("xvlm", "--parallel fsdp", 2, marks=pytest.mark.thorough),
     ],

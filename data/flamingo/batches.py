@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..batching import features
 from ..batching.packing import Runs, join
 from .samples import IGNORE, Sample
 
@@ -34,6 +35,7 @@ class Batch(NamedTuple):
     streams: Tensor  # (streams, M), one-hot: the stream that each target is from
     names: tuple[str, ...] = ()  # of those streams
     chunks_by_stream: Sequence[Runs] = ()  # `chunks`, in a group for each stream that has images
+    cached: features.Cached | None = None  # with --cache_features; `images` then has only those that it lacks
 
 
 def for_loss(
@@ -135,7 +137,7 @@ def _lay_out(groups: Sequence[Sequence[Sample]], image_id: int, padding: Literal
     is_scored = labels != IGNORE
     stream_of_sample = np.arange(len(groups)).repeat(group_sizes)
     stream_of_token = torch.from_numpy(stream_of_sample.repeat(lengths))
-    pixels = [image for sample in samples for image in sample.images]
+    pixels, cached = features.stacked([image for sample in samples for image in sample.images])
     chunk_lengths = _chunk_lengths(samples, image_id)
     images_by_stream = [sum(len(sample.images) for sample in group) for group in groups]
     return Batch(
@@ -143,7 +145,7 @@ def _lay_out(groups: Sequence[Sequence[Sample]], image_id: int, padding: Literal
         positions=padded(join([np.arange(length) for length in lengths])),
         mask=padded(torch.ones(len(places), dtype=torch.bool)),
         sequences=runs_by_stream(lengths, group_sizes) if padding == "packed" else [],
-        images=torch.from_numpy(np.stack(pixels)) if pixels else torch.zeros(0),
+        images=pixels,
         image_counts=torch.tensor([len(sample.images) for sample in samples]),
         viewers=places[sees_image],
         chunks=Runs.of(chunk_lengths),
@@ -151,4 +153,5 @@ def _lay_out(groups: Sequence[Sequence[Sample]], image_id: int, padding: Literal
         targets=labels[is_scored],
         streams=stream_of_token[is_scored] == torch.arange(len(groups))[:, None],
         chunks_by_stream=runs_by_stream(np.array(chunk_lengths, np.int64), images_by_stream),
+        cached=cached,
     )

@@ -181,6 +181,8 @@ def check_config(cfg: AnyConfig, streams: Iterable[str]) -> None:
     fields.check_ranges(cfg)
     if cfg.no_previsual and not cfg.no_visual:
         raise UserError("--no_previsual needs --no_visual")
+    if cfg.cache_features and {"vision", "both"} & set(cfg.unfreeze):
+        raise UserError("--cache_features needs a frozen tower, and --unfreeze trains it: its output would change")
     for flag in ("query_words", "absent_phrases"):
         if getattr(cfg, flag) and (cfg.no_visual or not cfg.add_visual_token):
             raise UserError(f"--{flag} needs a query after the phrase: --add_visual_token, without --no_visual")

@@ -6,6 +6,7 @@ The script's table says which streams there are. All else about one follows from
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import hashlib
 import math
@@ -15,6 +16,7 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
+from ..batching.features import Entry, FeatureCache
 from ..batching.order import Order, Tally, draw
 from ..console import rank
 from ..errors import Rejected, UserError, blame
@@ -182,6 +184,7 @@ class Reader:
     cfg: AnyConfig = None  # passed on to the streams' functions
     fast_decode: bool = False  # a large JPEG is decoded no larger than it must be
     chat: chats.Format | None = None  # passed on too
+    cache: FeatureCache | None = None  # of the tower's output
     known: dict[str, tuple[Callable[..., Sample], int]] = field(init=False, default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -203,11 +206,18 @@ class Reader:
             raise UserError(f"the reader of {stream!r} gave {markers} <image> tokens for {len(sample.images)} images")
         return sample._replace(images=[self._pixels(content, rng) for content in sample.images])
 
-    def _pixels(self, content: bytes, rng: np.random.RandomState | None) -> np.ndarray:
-        image = images.decode(content, least_side=self.image_size if self.fast_decode else 0)
-        pixels = images.centre_square(image, self.image_size)  # (3, size, size)
-        is_flipped = self.flip and rng and rng.rand() < 0.5
-        return pixels[..., ::-1] if is_flipped else pixels
+    def _pixels(self, content: bytes, rng: np.random.RandomState | None) -> np.ndarray | Entry:
+        is_flipped = bool(self.flip and rng and rng.rand() < 0.5)
+
+        def decode() -> np.ndarray:
+            image = images.decode(content, least_side=self.image_size if self.fast_decode else 0)
+            pixels = images.centre_square(image, self.image_size)  # (3, size, size)
+            return pixels[..., ::-1] if is_flipped else pixels
+
+        if not self.cache:
+            return decode()
+        view = (is_flipped, self.fast_decode, self.cfg.precision, self.cfg.keep_fp32)
+        return self.cache.look_up(content, repr(view), decode)
 
     def batch(
         self, samples: Sequence[Sequence[Sample]], tally: Tally, names: Sequence[str] = ORIGINAL_STREAMS
@@ -244,8 +254,11 @@ class BatchBuilder:
         return looks.at(batch, self.reader.vocabulary)
 
     def first_rows(self) -> batches.Batch:
-        """A few samples of each stream, on which a precision is tried."""
-        batch, _ = self([range(4 if stream is self.streams[0] else 1) for stream in self.streams])
+        """A few samples of each stream, on which a precision is tried. They have their pixels."""
+        reader = copy.copy(self.reader)
+        reader.cache = None
+        uncached = BatchBuilder(self.streams, reader, self.training)
+        batch, _ = uncached([range(4 if stream is self.streams[0] else 1) for stream in self.streams])
         return batch
 
 
@@ -270,7 +283,12 @@ def _document_rules(cfg: AnyConfig) -> DocumentRules:
 
 
 def builder(
-    cfg: AnyConfig, table: Mapping[str, StreamKind], streams: list[Stream], model: ModelInput, training: bool
+    cfg: AnyConfig,
+    table: Mapping[str, StreamKind],
+    streams: list[Stream],
+    model: ModelInput,
+    training: bool,
+    cache: FeatureCache | None = None,
 ) -> BatchBuilder:
     """It reads only the flags that these streams use, so that any other is reported if it is given."""
     kinds = [table[stream.name] for stream in streams]
@@ -288,6 +306,7 @@ def builder(
         cfg=cfg,
         fast_decode=trains_on_images and cfg.fast_decode,
         chat=chats.format_of(cfg, model.vocabulary) if reads_chats else None,
+        cache=cache,
     )
     for stream in streams:
         flag = stream.limit_flag()
