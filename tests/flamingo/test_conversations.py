@@ -149,14 +149,14 @@ def assert_first_loss_is_transformers(tmp_path, lm_flags):
     lm.resize_token_embeddings(cfg.vocab_size, mean_resizing=False)
     head = lm.get_output_embeddings().weight.data
     head[len(tokenizer) :] = head[: len(tokenizer)].mean(0)
+    ids = torch.tensor(tokenizer.apply_chat_template(chat)["input_ids"][:-1])  # less the last newline
+    surprises = F.cross_entropy(lm(ids[None, :-1]).logits[0].double(), ids[1:], reduction="none")
     expected = 0.0
     for end in (3, 5):
         asked = tokenizer.apply_chat_template(chat[: end - 1], add_generation_prompt=True)["input_ids"]
-        whole = torch.tensor(tokenizer.apply_chat_template(chat[:end])["input_ids"][:-1])  # less the last newline
-        expected += F.cross_entropy(
-            lm(whole[None]).logits[0, len(asked) - 1 : -1], whole[len(asked) :], reduction="sum"
-        )
-    torch.testing.assert_close(model(batch)[0], expected)
+        answered = tokenizer.apply_chat_template(chat[:end])["input_ids"][:-1]
+        expected += surprises[len(asked) - 1 : len(answered) - 1].sum()
+    torch.testing.assert_close(model(batch)[0], expected.float())
 
 
 def test_the_first_loss_is_that_of_transformers(tmp_path, chat_lm):
