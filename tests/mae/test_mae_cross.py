@@ -5,6 +5,7 @@ import shutil
 from dataclasses import replace
 
 import numpy as np
+import pretend_cuda
 import pytest
 import torch
 import torch.nn.functional as F
@@ -114,6 +115,15 @@ def test_two_ranks_give_the_losses_of_one(unbroken, tmp_path, flags):
     demo(CROSS, tmp_path / "run", f"{flags} --batch_size 3", ranks=2).succeeds()
     assert column(tmp_path / "run") == pytest.approx(column(unbroken(CROSS)), abs=1e-4)
     assert evaluation(tmp_path / "run") == pytest.approx(evaluation(unbroken(CROSS)), abs=1e-4)
+
+
+def test_on_a_gpu_it_passes_the_check_of_bf16_and_waits_once(tmp_path):
+    report = tmp_path / "waits"
+    report.write_text("")
+    flags = "--device cuda --steps 3 --save_every 0 --eval_every 0"
+    job = demo(CROSS, tmp_path / "run", flags, patch=pretend_cuda.patch(report)).succeeds()
+    (line,) = pretend_cuda.waits_of_updates(report)[-1]
+    assert "cuda in bf16" in job.output and line.startswith("common.py:agree")
 
 
 def test_a_pipeline_on_ipus_gives_the_torch_paths_losses(unbroken, tmp_path):
