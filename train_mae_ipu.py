@@ -135,7 +135,7 @@ class Config:
     image_root: str = ""  # * the folder where a table's image paths start; default: the table's own
     image_column: str = ""  # a table's column of images; default: file_name, image, image_path, path and the like
     label_column: str = ""  # * a table's column of classes; default: label, class or category
-    data_path: str = source("")  # the originals' flag: a folder with train/ and val/, each of images or shards
+    data_path: str = source("")  # * the originals' flag: a folder with train/ and val/, each of images or shards
     val_path: str = source("")  # held-out images in a folder or in shards, in place of that val/
     generated_data: bool = source(False)  # train on random pixels, to time the model without a disk
     crop_scale: Share = fixed(0.2, least=0.01)  # least share of an image's area in a crop; finetune, probe: 0.08
