@@ -67,6 +67,14 @@ def asked_in(turns: Sequence[Turn]) -> list[Turn]:
     return list(turns[: last + 1])
 
 
+def questions_in(cell: Any) -> list[Any]:
+    """The user's turns in a table's cell, unchecked; nothing if it holds no conversation."""
+    listed = _listed(cell)
+    turns = [_in_lower_case(turn) for turn in listed if isinstance(turn, dict)] if isinstance(listed, list) else []
+    speakers = [SPEAKERS.get(str(turn.get("role", turn.get("from"))).strip().lower()) for turn in turns]
+    return [turn.get("content", turn.get("value")) for turn, speaker in zip(turns, speakers) if speaker == "user"]
+
+
 def with_images(turns: Sequence[Turn], count: int, where: str) -> list[Turn]:
     """With a place for each of `count` images and no blanks beside it. Unplaced ones open the first question."""
     placed = list(turns)

@@ -32,7 +32,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from ..console import has_terminal, say, track
-from . import files, fingerprints
+from . import conversations, files, fingerprints
 from .reader import Reader, named_by
 from .records import Record
 
@@ -214,6 +214,8 @@ class _Writer:
     def _group(self, values: dict[str, Any], stored: list[Any]) -> int:
         if not stored:
             key = [values[role] for role in self.reader.wanted.key if role in values] or list(values.values())
+            if "chat" in values:
+                key = conversations.questions_in(values["chat"]) or key
             return _number(as_json([" ".join(str(part).split()) for part in key]))
         if not isinstance(stored[0], str):
             return stored[0][-1]

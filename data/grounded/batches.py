@@ -279,6 +279,16 @@ class RowBuilder:
         batch = lay_out(groups, self.size, self.writer.patches, self.writer.style.region_slots, self.packed, names)
         return batch, tally
 
+    def _readable(self, ids: list[int]) -> str:
+        """Without the marks. A roll call's names get commas, and the absent ones a "no"."""
+        marks = self.writer.marks
+        starts = [place for place, token in enumerate(ids) if token == marks.object]
+        names = [ids[start:end] for start, end in zip(starts, [*starts[1:], len(ids)])]
+        if not self.absent_share or starts[:1] != [0] or not all(name[-1] == marks.end for name in names):
+            return marks.decode(ids)
+        is_absent = [name[-2:] == [marks.visual, marks.end] for name in names]
+        return ", ".join("no " * no + marks.decode(name) for no, name in zip(is_absent, names))
+
     def shown(self, rows: Rows) -> looks.Look:
         marks = self.writer.marks
         opening = marks.tokenizer.decode([marks.image])
@@ -290,7 +300,7 @@ class RowBuilder:
         texts = []
         for start in (place + 1 for place, token in enumerate(flat) if token == marks.end_image):
             words = itertools.takewhile(lambda token: token != marks.eos, flat[start:])
-            texts.append(marks.decode(list(words)))
+            texts.append(self._readable(list(words)))
         boxes: list[list[list[float]]] = [[] for _ in rows.images]
         for queries in rows.queries:
             for image, targets in zip(queries.image_of.tolist(), queries.targets.tolist()):

@@ -338,6 +338,16 @@ def test_a_fraction_keeps_a_prompts_rows_together(seed):
     assert val < {str(record.values["prompt"]) for record in opened("t.csv", PAIRS, val_fraction=0.5).val}
 
 
+def test_a_fraction_keeps_conversations_with_the_same_questions_together():
+    chats = [
+        [{"role": "user", "content": f"Is {n // 2} odd?"}, {"role": "assistant", "content": n}] for n in range(200)
+    ]
+    write_table("t.jsonl", [{"messages": chat} for chat in chats])
+    data = opened("t.jsonl", Wanted({"chat": ["messages"]}), val_fraction=0.5)
+    train, val = ({record.values["chat"][0]["content"] for record in side} for side in data[:2])
+    assert train and val and not train & val
+
+
 # ---------------------------------------------------------------------------------------------------------------------
 # The index
 

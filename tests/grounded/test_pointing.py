@@ -87,6 +87,10 @@ def test_a_roll_call_has_the_own_names_with_their_boxes_and_other_records_names_
         assert set(sample.labels) == {-100}
         missing |= {name for name, found in asked.items() if not len(found)}
     assert missing == {"red circle", "green cross"}
+    shown = builder.shown(builder([range(4)])[0]).texts
+    assert {name.lower() for text in shown for name in text.split(", ") if name[:3] == "no "} == {
+        f"no {name}" for name in missing
+    }
 
 
 def test_a_query_without_a_box_lowers_every_cells_score():
