@@ -1983,7 +1983,7 @@ def resume_theirs(
     theirs: original.Checkpoint = start.theirs
     if theirs.epoch is None:
         raise UserError(f"{start.path} holds only weights, so there is nothing to resume; give it to --init")
-    moments = {}
+    moments: list[tuple[str, Tensor]] = []
     if not any(isinstance(optimizer, common.Muon) for optimizer in optimizers):
         moments = original.import_optimizer(theirs, model.layout, common.trained(model))
     common.load_optimizer(optimizers, model, moments)
@@ -2107,7 +2107,8 @@ class Detector(nn.Module):
         for _ in range(2):
             self.blocks.extend([nn.Conv2d(hidden, hidden, 3, padding=1, bias=False), nn.BatchNorm2d(hidden), nn.SiLU()])
         self.box = nn.Conv2d(hidden, 4, 1)
-        self.objectness: Any = nn.Conv2d(hidden, 1, 1)
+        self.objectness = nn.Conv2d(hidden, 1, 1)
+        assert self.objectness.bias is not None
         self.objectness.bias.data += math.log(prior / (1 - prior))
 
     def look(self, patches: Tensor) -> Tensor:
