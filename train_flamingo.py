@@ -3029,10 +3029,12 @@ GROUNDED_PRESETS["small_pointing"] = dict(
     query_words=True,
     absent_phrases=0.75,
     box_prior=0.01,
-    image_size=140,
+    use_format_v2=False,  # every box follows its phrase, and the detector's best is final
+    image_size=112,
     samples_per_row=1,
-    steps=400,
-    lr=2e-3,
+    steps=700,
+    lr=1.5e-3,
+    loss_multiplier_det=1.0,
     eval_every=0,
 )
 

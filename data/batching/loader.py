@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import multiprocessing.connection
 import os
 import signal
 import socket
@@ -128,6 +129,17 @@ def _unchanged(value: T) -> T:
     return value
 
 
+def _naming_the_dead(source: Any) -> Iterator[Any]:
+    """A worker that is killed while it hands a batch over leaves only a broken connection."""
+    try:
+        yield from source
+    except (ConnectionError, EOFError, FileNotFoundError):
+        workers = getattr(source, "_workers", [])
+        if workers and multiprocessing.connection.wait([worker.sentinel for worker in workers], timeout=1):
+            raise RuntimeError("DataLoader worker (pid unknown) exited unexpectedly") from None
+        raise
+
+
 @contextmanager
 def prefetch(
     build: Callable[[Any], T], requests: Iterable[Any], workers: int, device: torch.device
@@ -145,7 +157,7 @@ def prefetch(
     )
     source: Any = iter(loader)
     try:
-        yield (to_device(batch, device) for batch in source)
+        yield (to_device(batch, device) for batch in _naming_the_dead(source))
     finally:
         if workers:
             source._shutdown_workers()

@@ -318,8 +318,8 @@ def test_the_flags_that_a_checkpoint_stores_as_its_identity(task):
     mixing = {"mixup", "cutmix", "cutmix_minmax", "mixup_mode", "mixup_prob", "mixup_switch_prob"}
     retouching = {"aa", "color_jitter", "reprob", "remode", "recount"}
     by_task = {
-        "pretrain": {"mask_ratio", "norm_pix_loss"},
-        "finetune": {"nb_classes", "global_pool", "drop_path", "smoothing", *retouching, *mixing},
+        "pretrain": {"mask_ratio", "norm_pix_loss", "decoder", "predict_ratio", "optimizer"},
+        "finetune": {"nb_classes", "global_pool", "drop_path", "smoothing", "optimizer", *retouching, *mixing},
         "probe": {"nb_classes", "global_pool"},
     }
     assert set(recipe.run_identity(cfg, recipe.open_data(cfg, training=True))) == in_every_task | by_task[task]

@@ -8,12 +8,13 @@ import signal
 
 import pytest
 import torch
-from harness import RECIPES, Job, before_update, demo, evaluation
+from harness import FORKS, RECIPES, Job, before_update, demo, evaluation
 
 import common
+from data.batching import loader
 from data.errors import UserError
 from data.formats import text
-from data.run import flags
+from data.run import flags, mishaps
 
 LORA = RECIPES["lora"]
 
@@ -126,3 +127,20 @@ def test_a_run_that_is_done_stays_done_when_it_is_stopped_in_another_scoring(unb
     patch = functools.partial(stop_in_final_scoring, run, "SIGUSR1")
     assert "already done" in demo(LORA, run, patch=patch, environment=lambda _: variables).succeeds().output
     assert (run / "DONE").exists() and not (tmp_path / "unfinished").exists()
+
+
+def test_a_worker_that_dies_while_handing_over_a_batch_is_named_too():
+    class HandingOver:
+        def __init__(self, *workers):
+            self._workers = workers
+
+        def __iter__(self):
+            raise ConnectionResetError
+
+    ended = FORKS.Process(target=int)
+    ended.start()
+    ended.join()
+    with pytest.raises(UserError, match="loader worker was killed"), mishaps.explained(None):
+        list(loader._naming_the_dead(HandingOver(ended)))
+    with pytest.raises(ConnectionResetError):
+        list(loader._naming_the_dead(HandingOver()))
