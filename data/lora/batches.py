@@ -255,6 +255,7 @@ class BatchBuilder:
     seq_len: int
     objective: str
     grouped: bool = False
+    compiled: bool = False  # each way of grouping would be compiled anew
 
     def __call__(self, positions: Iterable[int]) -> tuple[Batch, Tally]:
         rows = []
@@ -267,7 +268,7 @@ class BatchBuilder:
             if len(ids) > self.seq_len:
                 tally.counts["cut_rows"] += 1
                 tally.cut = tally.cut or where
-        return for_loss(rows, self.seq_len, self.objective, self.grouped), tally
+        return for_loss(rows, self.seq_len, self.objective, self.grouped and not self.compiled), tally
 
     def first_rows(self) -> Batch:
         """For the check of precision, which runs in fp32 and recomputes nothing. So a large model gets short rows."""
@@ -286,7 +287,8 @@ def builder(cfg: AnyConfig, vocab_size: int, table: Table, training: bool) -> Ba
     if table.largest_id >= vocab_size:
         raise UserError(f"{table.url} has the token id {table.largest_id}, which {cfg.model_card} does not know")
     order = Order([table.count], cfg.seed if training else 0)
-    return BatchBuilder(table, order, cfg.seq_len, cfg.obj if training else "clm", grouped=not families.is_gpt2(cfg))
+    objective = cfg.obj if training else "clm"
+    return BatchBuilder(table, order, cfg.seq_len, objective, grouped=not families.is_gpt2(cfg), compiled=cfg.compile)
 
 
 def source_for(cfg: AnyConfig, flag: str) -> Source:

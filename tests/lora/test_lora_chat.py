@@ -1,5 +1,6 @@
 """Chat models: their data, sampling, the chat in the terminal, and the promises that every run keeps."""
 
+import functools
 import io
 import json
 import shutil
@@ -218,6 +219,17 @@ def test_on_a_gpu_an_update_waits_once_and_sampling_works(chat_recipe, tmp_path)
     Job(
         chat_recipe.module, *f"--mode sample --device cuda --out_dir {tmp_path}/run".split(), patch=pretend_cuda.patch()
     ).succeeds()
+
+
+def compile_without_code_or_many_graphs():
+    torch.compile = functools.partial(torch.compile, backend="eager")
+    torch._dynamo.config.fail_on_recompile_limit_hit = True
+
+
+@pytest.mark.thorough
+def test_rows_of_mixed_lengths_are_not_compiled_again_and_again(chat_recipe, unbroken, tmp_path):
+    demo(chat_recipe, tmp_path, "--compile", patch=compile_without_code_or_many_graphs).succeeds()
+    assert column(tmp_path) == pytest.approx(column(unbroken(chat_recipe)), abs=1e-4)
 
 
 @pytest.mark.slow
