@@ -3,12 +3,10 @@
     python train_mae_ipu.py                                                  # the demo: no network, no files
     python train_mae_ipu.py --task finetune --init facebook/vit-mae-base --train_data photos/ --val_fraction 0.1
     python train_mae_ipu.py --mode predict --init runs/mae-finetune-photos --inputs new/ --output classes.csv
-    torchrun --nproc_per_node 8 train_mae_ipu.py --preset base --data_path imagenet/
-    python train_mae_ipu.py --config vit_base_pod16 --data_path imagenet/    # with the Poplar SDK
 
 An image is cut into patches, and three quarters of them are hidden. An encoder sees the rest, and a small decoder
 predicts the hidden pixels. Afterwards the encoder alone is trained to classify. This is He et al. 2022, as built by
-Meta and by Graphcore, whose flags and files work here.
+Meta and by Graphcore, whose flags and files work here. On IPUs, start from --config vit_base_pod16.
 
 Map of this file, which runs on Python 3.8 (data/mae/ reads and writes the files; docs/developing.md shows how to edit):
 

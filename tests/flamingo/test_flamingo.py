@@ -264,9 +264,13 @@ def test_plain_text_joins_every_nth_update_on_any_number_of_ranks(tmp_path):
 
 
 @pytest.mark.parametrize("stream", flamingo.DATA_STREAMS)
-def test_each_stream_trains_alone(tmp_path, stream):
-    shards = {"laion": "captions", "mmc4": "documents", "pile": "text"}[stream]
-    flags = f"--laion_shards= --mmc4_shards= --{stream}_shards {DEMO}/shards/{shards}/train --steps 2"
+def test_each_stream_trains_alone(tmp_path, tmp_path_factory, stream):
+    kinds = {"laion": "captions", "mmc4": "documents", "pile": "text"}
+    shards = f"{DEMO}/shards/{kinds[stream]}/train" if stream in kinds else str(tmp_path_factory.mktemp("chats"))
+    if stream == "chat":
+        chats = [{"json": json.dumps({"question": "What?", "answer": "red " * n}).encode()} for n in range(1, 9)]
+        write_shards(chats, shards, 4)
+    flags = f"--laion_shards= --mmc4_shards= --{stream}_shards {shards} --steps 2"
     demo(tmp_path, flags, ranks=2).succeeds()
     assert column(tmp_path) == column(tmp_path, f"loss_{stream}") and column(tmp_path, "samples") == [12, 24]
 
