@@ -1,5 +1,6 @@
 """The installed package, from a wheel and from a git URL, used outside the checkout."""
 
+import csv
 import json
 import re
 import shlex
@@ -124,7 +125,9 @@ def test_the_readme_leads_from_own_files_to_answers(installed, tmp_path, monkeyp
     command = [sys.executable, "-m", f"nanorecipes.{script}"]
     run(*command, *train, "--steps", 1, "--global_batch", 2, cwd=tmp_path)
     run(*command, *predict, cwd=tmp_path)
-    rows = answering.read(tmp_path / predict[-1])
+    output = tmp_path / predict[-1]
+    with open(output, encoding="utf-8-sig", newline="") as file:
+        rows = list(csv.DictReader(file)) if output.suffix == ".csv" else answering.read(output)
     assert len(rows) == answers and all("prediction" in row and not row.get("error") for row in rows)
 
     (lines,) = re.findall(r"```python\n(.*?)```", readme, re.DOTALL)
