@@ -149,10 +149,9 @@ class Records(own.Records):
         rows = self.boxed.like(record) if self.instances else [record]
         return [thing for row in rows for thing in objects_of(row, content)]
 
-    def names(self, record: Record) -> list[str]:
+    def names(self, record: Record, content: bytes) -> list[str]:
         """Of all that any row states about the record's image."""
-        things = [thing for row in self.boxed.like(record) for thing in objects_of(row, record.encoded())]
-        return [thing.category for thing in things]
+        return [thing.category for row in self.boxed.like(record) for thing in objects_of(row, content)]
 
     def namesakes(self, record: Record, content: bytes) -> list[CocoObject]:
         """In a table with a row for each box, a name stands for all the boxes that it has in the image."""
@@ -234,9 +233,10 @@ def _box_exams(held_out: Records, limit: int) -> list[Exam]:
     present: dict[int, list[str]] = {}
 
     def to_locate(number: int, record: Record) -> list[Entry]:
-        objects = held_out.objects(record, record.encoded())
+        content = record.encoded()
+        objects = held_out.objects(record, content)
         names = [name for name, _, _ in objects]
-        present[number] = held_out.names(record)
+        present[number] = held_out.names(record, content)
         alone = [thing for thing in objects if names.count(thing.category) == 1]
         return [Entry(number, {"bbox": box, "size": size}, {"phrase": name}) for name, box, size in alone]
 
