@@ -99,14 +99,14 @@ class Cached(NamedTuple):
     @torch.no_grad()
     def completed(self, pixels: Tensor, tower: Callable[[Tensor], Tensor]) -> Tensor:
         """(I, ...), in float32. New features are rounded like stored ones, so that no loss depends on the cache."""
-        parts = [self.known]
+        parts = [self.known.float()]  # under bf16's autocast, `cat` refuses float16
         if self.missing:
             groups = pixels.split(1) if pixels.is_cpu else [pixels]  # so that no bit depends on the other images
             computed = torch.cat([tower(group) for group in groups]).float().clamp(-LARGEST, LARGEST).half()
             for key, features in zip(self.missing, computed.cpu().numpy()):
                 self.cache.store(key, features)
-            parts.append(computed)
-        return torch.cat(parts).index_select(0, self.order).float()
+            parts.append(computed.float())
+        return torch.cat(parts).index_select(0, self.order)
 
 
 def stacked(images: Sequence[Any]) -> tuple[Tensor, Cached | None]:

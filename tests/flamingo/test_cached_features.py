@@ -90,5 +90,11 @@ def test_on_a_full_disk_it_goes_on_computing(tmp_path, monkeypatch, capsys):
     assert "not cached" in capsys.readouterr().out and not any(tmp_path.iterdir())
 
 
+def test_in_bf16_a_full_cache_gives_the_bits_of_an_empty_one(tmp_path):
+    for run in ("first", "second"):
+        cached_run(tmp_path / run, tmp_path / "cache", "--precision bf16 --steps 2").succeeds()
+    assert_identical(tmp_path / "second", tmp_path / "first")
+
+
 def test_a_tower_that_trains_is_refused(tmp_path):
     cached_run(tmp_path / "run", tmp_path, "--unfreeze vision").refuses("--cache_features", "frozen tower")
