@@ -2717,11 +2717,6 @@ def choose(seen: Reading, expression: str, candidates: Found) -> Found:
     return candidates.only([int(ranking[0])])
 
 
-def locate_expression(model: Grounded, image: Image.Image, expression: str) -> Found:
-    seen = Reading(model, image)
-    return choose(seen, expression, propose(seen, expression))
-
-
 def answer_refcoco(model: Grounded, item: grounded_evals.Item) -> dict[str, Any]:
     (image,) = item.open()
     expression = item.texts[0]
