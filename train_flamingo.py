@@ -15,7 +15,7 @@ Map of this file (data/flamingo/ and data/grounded/ handle the files; docs/devel
     Model        Perceiver, GatedBlock, Bridge (the two towers), Flamingo with its loss terms
     Optimizer, train
     Decoding, evaluation, answers, sampling and export
-    Details      the towers, packed attention, the chunked loss, adapters, Plan, building the model
+    Details      the towers, packed attention, the head and its chunked loss, adapters, Plan, building the model
     Presets
     Part two     the grounded model: its detector, losses, decoding, benchmarks and presets
     main
@@ -52,7 +52,7 @@ if TYPE_CHECKING or not __package__:  # a plain file in a clone
     from data.batching.packing import Runs
     from data.console import rank, say, world_size
     from data.errors import Rejected, UserError, blame, exit_on_user_error
-    from data.flamingo import batches, chats, demo, evals, made_up, mpt, opening, original, own, samples
+    from data.flamingo import batches, chats, demo, evals, made_up, mpt, opening, original, own, samples, trimming
     from data.flamingo import flags as flamingo_flags
     from data.flamingo import prompts as prompting
     from data.flamingo import streams as data_streams
@@ -78,7 +78,7 @@ else:  # installed as nanorecipes
     from .data.batching.packing import Runs
     from .data.console import rank, say, world_size
     from .data.errors import Rejected, UserError, blame, exit_on_user_error
-    from .data.flamingo import batches, chats, demo, evals, made_up, mpt, opening, original, own, samples
+    from .data.flamingo import batches, chats, demo, evals, made_up, mpt, opening, original, own, samples, trimming
     from .data.flamingo import flags as flamingo_flags
     from .data.flamingo import prompts as prompting
     from .data.flamingo import streams as data_streams
@@ -135,12 +135,17 @@ class Config:
     vision_encoder_pretrained: str = pretrained("openai")  # an open_clip tower's weights: tag or file; empty: random
     vision_tokens: Literal["pre_ln", "post_ln"] = shape("pre_ln")  # open_clip's patches before or after its last norm
     image_size: Count | None = shape(None)  # pixels on an image's side; default: the tower's own
+    patch_grid: CountOrZero = shape(0, only="openflamingo")  # pool the patches to so many a side, and add a summary
     lm_path: str = pretrained("facebook/opt-1.3b")  # * a causal language model: hub name or folder
+    lm_layers: Count | None = shape(None, only="openflamingo")  # keep only its first layers; default: all
+    trim_head: bool = inherited(False, only="openflamingo")  # it can say only the tokens that the training data has
     tokenizer_path: str = pretrained("")  # hub name or folder of the tokenizer; default: --lm_path
     trust_remote_code: bool = per_start(False)  # run the Python files that come with a hub model
     vocab_size: int | None = shape(None)  # rows in the embedding table; default: as in --init, or one for each token
     cross_attn_every_n_layers: Count | None = shape(None, only="openflamingo")  # gated blocks' spacing; default: 1
-    perceiver_depth: Count = shape(6, only="openflamingo")  # layers of the perceiver; OpenFlamingo loads only 6
+    gated_ff_ratio: Count = shape(4, only="openflamingo")  # a gated block's MLP is this many times as wide as the LM
+    open_gates: bool = fixed(False, only="openflamingo")  # start with open gates and zero outputs, which learns sooner
+    perceiver_depth: CountOrZero = shape(6, only="openflamingo")  # its layers, or 0 for none; OpenFlamingo loads only 6
     perceiver_latents: Count = shape(64, only="openflamingo")  # vectors for each image; OpenFlamingo loads only 64
     freeze_lm_embeddings: bool = fixed(False, only="openflamingo")  # do not train the rows of the two added tokens
     train_head_rows: bool | None = inherited(None, only="openflamingo")  # train the added tokens' rows in the head too
@@ -181,9 +186,11 @@ class Config:
     mmc4_min_num_images: CountOrZero = fixed(1, only="openflamingo")  # documents with fewer images are dropped
     mmc4_max_num_images: Count = fixed(6, only="openflamingo")  # a document's further images are left out
     mmc4_drop_single: float = fixed(0.5, only="openflamingo")  # chance that a document with one image is dropped
+    plain_captions: bool = fixed(False, only="openflamingo")  # learn captions in lower case, without punctuation
     flip: bool = fixed(True, only="openflamingo")  # mirror half of the training images
     fast_decode: bool = option(False, only="openflamingo")  # in training, decode large JPEGs at a reduced size
     cache_features: bool = fixed(False, only="openflamingo")  # keep the frozen tower's output on disk, in 16 bits
+    cache_group: Count = fixed(1, only="openflamingo")  # images in a CPU's pass to fill the cache; more suit small ones
     dataset_resampled: bool = fixed(False)  # draw samples with replacement
     max_corrupt_rate: Amount = 0.25  # a larger share of corrupt samples stops the run
     workers: CountOrZero = 1  # loader processes for each rank
@@ -350,17 +357,17 @@ class PerceiverLayer(nn.Module):
 
 
 class Perceiver(nn.Module):
-    """Resamples each image's patches (I, P, Dv) to a fixed number of latents (I, L, Dv)."""
+    """Resamples each image's patches (I, P, Dv) to a fixed number of latents (I, L, Dv). Depth 0 keeps them all."""
 
     def __init__(self, width: int, depth: int, latents: int) -> None:
         super().__init__()
-        self.latents = nn.Parameter(torch.randn(latents, width))
+        self.latents = nn.Parameter(torch.randn(latents, width)) if depth else None
         self.layers = nn.ModuleList(PerceiverLayer(width) for _ in range(depth))
         self.norm = nn.LayerNorm(width)
 
     def forward(self, patches: Tensor) -> Tensor:
-        z = self.latents[None]
         patches = F.layer_norm(patches.float(), patches.shape[-1:])  # once, for every layer's norm_media
+        z = patches if self.latents is None else self.latents[None]
         for layer in self.layers:
             z = layer(z, patches)
         return self.norm(z)
@@ -379,13 +386,13 @@ class Media(NamedTuple):
 class GatedBlock(nn.Module):
     """Runs before a decoder layer. Each token attends to the latents of the latest image, and of no other."""
 
-    def __init__(self, width: int, vision_width: int) -> None:
+    def __init__(self, width: int, vision_width: int, ff_ratio: int = 4) -> None:
         super().__init__()
         self.norm = nn.LayerNorm(width)
         self.to_q = nn.Linear(width, INNER, bias=False)
         self.to_kv = nn.Linear(vision_width, 2 * INNER, bias=False)
         self.to_out = nn.Linear(INNER, width, bias=False)
-        self.ff = feed_forward(width)
+        self.ff = feed_forward(width, ff_ratio)
         self.attn_gate = nn.Parameter(torch.zeros(1))  # zero gates: training starts from the bare language model
         self.ff_gate = nn.Parameter(torch.zeros(1))
 
@@ -412,9 +419,9 @@ def attend(q: Tensor, kv: Tensor) -> Tensor:
     return F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
 
 
-def feed_forward(width: int) -> nn.Module:
-    up = nn.Linear(width, 4 * width, bias=False)
-    down = nn.Linear(4 * width, width, bias=False)
+def feed_forward(width: int, ratio: int = 4) -> nn.Module:
+    up = nn.Linear(width, ratio * width, bias=False)
+    down = nn.Linear(ratio * width, width, bias=False)
     return nn.Sequential(nn.LayerNorm(width), up, nn.GELU(), down)
 
 
@@ -432,6 +439,7 @@ class Bridge(nn.Module):
         self.context = getattr(lm.config, "max_position_embeddings", None) or getattr(lm.config, "max_seq_len", 2048)
         self.pretrained = set(self.state_dict())  # the names of the towers' own tensors
         self.changed: set[str] = set()  # frozen ones that --init replaced, and that checkpoints must therefore hold
+        self.trimmed: trimming.TrimmedHead | None = None  # for --trim_head
 
     def add_rows(self, size: int | None, train_tokens: bool, train_head: bool) -> None:
         """The added tokens' rows, apart from the LM's tables, which then need no gradient and no optimizer state."""
@@ -487,24 +495,12 @@ class Bridge(nn.Module):
         return F.linear(h, rows - centre, None if bias is None else bias[self.added])
 
     def logits(self, h: Tensor) -> Tensor:
-        """For decoding. Always in float32: Pythia's logits all lie near 1000, where bf16 has steps of 8."""
-        h = h.float()
-        with torch.autocast(h.device.type, enabled=False):
-            return self.lm.get_output_embeddings()(h).index_copy_(-1, self.added, self.added_logits(h))
+        """(..., D) -> (..., V), for decoding."""
+        return head_logits(self, h)
 
     def surprise(self, h: Tensor, targets: Tensor) -> Tensor:
-        """(M, D) -> (M,): each target's cross-entropy. A frozen head allows a way that needs less memory."""
-        head = self.lm.get_output_embeddings()
-        is_trained = bool(common.trained(head))
-        added_logits = self.added_logits(h)
-        if added_logits.dtype != torch.float32:  # what all rows share costs digits, and does not change the softmax
-            centre = head.weight.detach().mean(0)
-            head = Head(head.weight - centre, head.bias)
-            added_logits = self.added_logits(h, centre)
-        if is_trained and torch.is_grad_enabled():
-            logits = F.linear(h, head.weight, head.bias).index_copy_(-1, self.added, added_logits)
-            return F.cross_entropy(logits.float(), targets, reduction="none")
-        return HeadLoss.apply(h, added_logits, head, self.added, targets, torch.is_grad_enabled())
+        """(M, D) -> (M,): each target's cross-entropy."""
+        return head_loss(self, h, targets)
 
 
 class Flamingo(Bridge):
@@ -514,15 +510,20 @@ class Flamingo(Bridge):
         super().__init__(vision, lm, vocabulary)
         self.cfg = cfg
         self.media: Media | None = None  # set during a pass through the language model, for the gated blocks
+        self.cache: features.FeatureCache | None = None  # for --cache_features
         self.tower_modules = [*vision.modules(), *lm.modules()]
         self.patches_shape = vision.patches_of_blank().shape[1:]  # (P, Dv)
         vision_width = self.patches_shape[-1]
         self.perceiver = Perceiver(vision_width, cfg.perceiver_depth, cfg.perceiver_latents)
         self.gated = nn.ModuleDict()
         for number, layer in layers_to_gate(cfg, lm).items():
-            self.gated[number] = GatedBlock(lm.config.hidden_size, vision_width)
+            self.gated[number] = GatedBlock(lm.config.hidden_size, vision_width, cfg.gated_ff_ratio)
             layer.register_forward_pre_hook(functools.partial(self._before_layer, number))
         self.add_rows(cfg.vocab_size, train_tokens=not cfg.freeze_lm_embeddings, train_head=bool(cfg.train_head_rows))
+        if cfg.open_gates:
+            open_gates(self.gated.values())
+        if cfg.trim_head:
+            self.trimmed = trimming.TrimmedHead(len(self.row_of))
         if "vision" in cfg.unfreeze:
             thaw_tower(vision)
         if "lm" in cfg.unfreeze:
@@ -551,8 +552,8 @@ class Flamingo(Bridge):
         return name.startswith("gated.")  # as in OpenFlamingo, no other weight gets --weight_decay
 
     def builder(self, cfg: Config, streams: list[Stream], training: bool) -> BatchBuilder:
-        cache = feature_cache(self, cfg) if training and cfg.cache_features else None
-        return data_streams.builder(cfg, DATA_STREAMS, streams, model_input(self), training, cache)
+        sayable = self.trimmed.mask() if self.trimmed else None
+        return data_streams.builder(cfg, DATA_STREAMS, streams, model_input(self), training, self.cache, sayable)
 
     def see(self, images: Tensor, cached: features.Cached | None = None) -> Tensor:
         patches = cached.completed(images, self.vision.patches) if cached else self.vision.patches(images)  # (I, P, Dv)
@@ -597,7 +598,7 @@ class Flamingo(Bridge):
 
     def held_out(self, batch: Batch, named: bool = False) -> HeldOut:
         """The losses, and those with another sample's images: a model that uses its images does worse on these."""
-        latents = self.see(batch.images)
+        latents = self.see(batch.images, batch.cached)
         wrong_latents = latents[batches.others_images(batch.image_counts.tolist())]
         return HeldOut.of(self.losses(batch, latents), self(batch, wrong_latents), batch.names, named)
 
@@ -635,6 +636,8 @@ def train(cfg: Config, device: torch.device, stop: common.StopRequest) -> None:
         model, identity = build_model(cfg, start)
     identity.update(data_streams.fingerprints(DATA_STREAMS, streams))
     start.require_same(identity)
+    if cfg.trim_head and not start.resume:
+        keep_targets_of(streams, model, cfg)
     training: Any = model.builder(cfg, streams, training=True)
 
     trial = common.Trial(training.first_rows, start, model.parts())  # checks that the model works in --precision
@@ -1235,6 +1238,9 @@ def export_flamingo(model: Flamingo, cfg: Config, _: common.Start) -> tuple[dict
 
     if not is_open_clip or cfg.perceiver_depth != 6 or cfg.perceiver_latents != 64:
         say("note: the open-flamingo package builds only open_clip towers and 6 perceiver layers of 64 latents")
+    for flag in ("patch_grid", "lm_layers", "trim_head", "gated_ff_ratio"):
+        if getattr(cfg, flag) != getattr(Config, flag):
+            say(f"note: the open-flamingo package has nothing like --{flag}; --init and from_pretrained follow it")
     tower = cfg.vision_encoder_path
     arguments = {
         "clip_vision_encoder_path": Path(tower).stem if tower.endswith(".json") else tower,
@@ -1258,6 +1264,7 @@ class VisionTower(nn.Module):
         super().__init__()
         self.network: Any = network.requires_grad_(False).eval()
         self.size = size
+        self.pooled_grid = 0  # for --patch_grid
         self.mean = nn.Buffer(255 * torch.tensor(mean).view(-1, 1, 1), persistent=False)
         self.std = nn.Buffer(255 * torch.tensor(std).view(-1, 1, 1), persistent=False)
 
@@ -1268,7 +1275,14 @@ class VisionTower(nn.Module):
         raise NotImplementedError
 
     def patches(self, images: Tensor) -> Tensor:
-        return self(images)[0]
+        patches, summary = self(images)
+        if not self.pooled_grid:
+            return patches
+        if summary.shape[-1] != patches.shape[-1]:  # open_clip's is projected to the width of its texts
+            summary = patches.mean(1)
+        side = math.isqrt(patches.shape[1])
+        cells = F.adaptive_avg_pool2d(patches.mT.unflatten(2, (side, side)), self.pooled_grid)  # (I, Dv, G, G)
+        return torch.cat([summary[:, None], cells.flatten(2).mT], 1)
 
     def patches_of_blank(self) -> Tensor:
         """(1, P, Dv): the way to learn P and Dv that works for every tower."""
@@ -1369,12 +1383,10 @@ def feature_cache(model: Flamingo, cfg: Config) -> features.FeatureCache:
     tower = {
         "weights": str(weights.fingerprint(vision.state_dict().values())),
         "kind": [type(vision.network).__name__, cfg.vision_encoder_path, cfg.vision_encoder_pretrained],
-        "tokens": cfg.vision_tokens,
+        "tokens": [cfg.vision_tokens, cfg.patch_grid],
         "preprocessing": [vision.size, vision.mean.tolist(), vision.std.tolist()],
     }
-    cache = features.FeatureCache.of(tower, model.patches_shape)
-    say(cache.summary())
-    return cache
+    return features.FeatureCache.of(tower, model.patches_shape, cfg.cache_group)
 
 
 def hub_options(cfg: Config) -> dict[str, bool]:
@@ -1403,6 +1415,7 @@ def load_vision_tower(cfg: Config) -> VisionTower:
             tower = TransformersTower(cfg)
         else:
             tower = OpenClipTower(cfg)
+        tower.pooled_grid = cfg.patch_grid
         tower.patches_of_blank()  # what is no vision transformer fails here, with the flag's name
     return tower
 
@@ -1533,6 +1546,8 @@ def load_language_model(
         else:
             lm = mpt.load(mpt_class(), cfg.lm_path, mpt_config, cfg.offline)
         lm = text_part(lm).requires_grad_(False).eval()
+        if cfg.lm_layers:
+            keep_first_layers(lm, cfg.lm_layers)
         if lm.config.model_type not in PACKABLE and not cfg.dry_run:
             require_usable(lm, cfg.lm_path)
 
@@ -1561,6 +1576,16 @@ def text_part(lm: PreTrainedModel) -> PreTrainedModel:
     setattr(part, part.base_model_prefix, lm.get_decoder())
     part.set_output_embeddings(lm.get_output_embeddings())
     return part
+
+
+def keep_first_layers(lm: PreTrainedModel, count: int) -> None:
+    layers: Any = lm.get_submodule(repeated_layers(lm).name)
+    if count > len(layers):
+        raise UserError(f"it has {len(layers)} layers, which is fewer than --lm_layers {count}")
+    del layers[count:]
+    lm.config.num_hidden_layers = count
+    if getattr(lm.config, "layer_types", None):
+        lm.config.layer_types = lm.config.layer_types[:count]
 
 
 def require_usable(lm: PreTrainedModel, name: str) -> None:
@@ -1612,6 +1637,16 @@ def layers_to_gate(cfg: Config, lm: PreTrainedModel) -> dict[str, nn.Module]:
     return {str(number): layers[number] for number in range(every - 1, len(layers), every)}
 
 
+@torch.no_grad()
+def open_gates(blocks: Iterable[Any]) -> None:
+    """Training still starts from the bare LM. But closed gates pass no gradient on, and open only slowly."""
+    for block in blocks:
+        block.attn_gate.fill_(3.0)  # tanh(3) = 0.995
+        block.ff_gate.fill_(3.0)
+        block.to_out.weight.zero_()
+        block.ff[-1].weight.zero_()
+
+
 def spare_rows(lm: PreTrainedModel, vocabulary: Vocabulary) -> dict[str, Tensor]:
     """The pretrained rows beyond the tokenizer's, under the names of the added rows that take their place."""
     tables = [lm.get_input_embeddings().weight, lm.get_output_embeddings().weight]
@@ -1636,12 +1671,56 @@ def grow_tables(
     return embedding, head, layout
 
 
+# ---------------------------------------------------------------------------------------------------------------------
+# Details: the head
+
 LOGITS_AT_ONCE = 8_000_000  # on a CPU; a GPU takes sixteen times as many
 
 
 class Head(NamedTuple):
     weight: Tensor  # (V, D)
     bias: Tensor | None
+
+
+def head_in_use(model: Bridge) -> tuple[Head, Tensor]:
+    """The language model's head or, with --trim_head, its kept rows; and the places of the added tokens there."""
+    layer = model.lm.get_output_embeddings()
+    if not model.trimmed:
+        return Head(layer.weight, layer.bias), model.added
+    return Head(*model.trimmed.rows(layer.weight, layer.bias)), model.trimmed.place_of[model.added]
+
+
+def head_logits(model: Bridge, h: Tensor) -> Tensor:
+    """Always in float32: Pythia's logits all lie near 1000, where bf16 has steps of 8."""
+    h = h.float()
+    head, added = head_in_use(model)
+    with torch.autocast(h.device.type, enabled=False):
+        logits = F.linear(h, *head).index_copy_(-1, added, model.added_logits(h))
+    return model.trimmed.spread(logits) if model.trimmed else logits
+
+
+def head_loss(model: Bridge, h: Tensor, targets: Tensor) -> Tensor:
+    """A frozen head allows a way that needs less memory."""
+    head, added = head_in_use(model)
+    if model.trimmed:
+        targets = model.trimmed.place_of[targets]
+    of_added = model.added_logits(h)
+    if of_added.dtype != torch.float32:  # what all rows share costs digits, and does not change the softmax
+        centre = head.weight.detach().mean(0)
+        head = Head(head.weight - centre, head.bias)
+        of_added = model.added_logits(h, centre)
+    if common.trained(model.lm.get_output_embeddings()) and torch.is_grad_enabled():
+        logits = F.linear(h, *head).index_copy_(-1, added, of_added)
+        return F.cross_entropy(logits.float(), targets, reduction="none")
+    return HeadLoss.apply(h, of_added, head, added, targets, torch.is_grad_enabled())
+
+
+def keep_targets_of(streams: list[Stream], model: Bridge, cfg: Config) -> None:
+    """For --trim_head, at the start of a run."""
+    assert model.trimmed
+    reader = data_streams.builder(cfg, DATA_STREAMS, streams, model_input(model), training=True).reader
+    model.trimmed.keep(common.on_rank_0(lambda: trimming.targets_in(streams, reader)))
+    say(f"--trim_head keeps {len(model.trimmed.tokens):,} of {len(model.row_of):,} tokens")
 
 
 class HeadLoss(torch.autograd.Function):
@@ -1880,19 +1959,29 @@ def build_model(cfg: Config, start: common.Start) -> tuple[Flamingo | Grounded, 
     run_identity = {**model_identity, **fields.values(cfg, "fixed", "inherited")}
     torch.manual_seed(cfg.seed)
     model = Grounded(cfg, vision, lm, vocabulary) if is_grounded else Flamingo(cfg, vision, lm, vocabulary)
-    if not start.path:
-        return model, run_identity
+    if start.path:
+        continues_run = start.resume and cfg.mode == "train"
+        load_start(model, start, cfg, run_identity if continues_run else model_identity)
+    if model.trimmed:
+        model.trimmed.keep(vocabulary.added)
+    if isinstance(model, Flamingo) and cfg.cache_features and cfg.mode in ("train", "eval"):
+        model.cache = feature_cache(model, cfg)
+    return model, run_identity
 
+
+def load_start(model: Flamingo | Grounded, start: common.Start, cfg: Config, identity: dict[str, Any]) -> None:
     partial = cfg.init_partial and not start.resume
     if start.meta and not partial:
-        continues_run = start.resume and cfg.mode == "train"
-        checkpoints.require_same(start.path, start.meta, run_identity if continues_run else model_identity)
+        checkpoints.require_same(start.path, start.meta, identity)
     if isinstance(model, Grounded):
         state, required = load_grounded(model, start, cfg)
     else:
         state, required = load_flamingo(model, start, cfg)
+    if not model.trimmed:
+        state.pop(trimming.STATE_NAME, None)
+    elif cfg.mode == "train" and not start.resume:  # a new run may trim a head that was whole
+        required.remove(trimming.STATE_NAME)
     model.changed = weights.load_weights(model, state, required, start.path, partial)
-    return model, run_identity
 
 
 def made_up_batch(model: Flamingo | Grounded, shapes: dict[str, made_up.Shape]) -> Batch | Rows:
@@ -2057,6 +2146,36 @@ PRESETS: dict[str, dict[str, Any]] = {
         eval_every=120,
         save_every=120,
         keep_checkpoints=2,
+    ),
+    "speedrun": dict(  # Flickr8k's captions, as soon as two cores can; launch/speedrun.sh scores it
+        vision_encoder_path="facebook/dinov2-small",
+        image_size=140,
+        patch_grid=4,
+        cache_features=True,
+        cache_group=16,
+        flip=False,
+        lm_path="distilbert/distilgpt2",
+        lm_layers=1,
+        trim_head=True,
+        plain_captions=True,
+        perceiver_depth=0,
+        gated_ff_ratio=1,
+        open_gates=True,
+        caption_prompt="",
+        text_shots=0,
+        steps=940,
+        batch_size_laion=32,
+        lr=1e-3,
+        lr_scheduler="linear",
+        warmup_steps=47,
+        weight_decay=0.0,
+        length_penalty=0.5,
+        eval_samples=50,  # of the dev split, at the end: enough to see that it works
+        eval_batch_size=50,
+        log_every=50,
+        save_every=500,
+        keep_checkpoints=2,
+        workers=0,
     ),
     "instruct": dict(  # the towers and the model's shape come from --init
         caption_prompt="",

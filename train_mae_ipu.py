@@ -49,13 +49,13 @@ from torch import Tensor, nn
 if TYPE_CHECKING or not __package__:  # a plain file in a clone
     import common
     from data import former, shapes
-    from data.batching import loader, sources
+    from data.batching import features, loader, sources
     from data.batching.crops import MEAN, STD
     from data.batching.order import Tally, generator
     from data.console import rank, say, world_size
     from data.errors import UserError, exit_on_user_error, first_line
     from data.formats import files, vit, weights
-    from data.mae import batches, classes, demo, evals, original, sets, watch
+    from data.mae import batches, cached, classes, demo, evals, original, sets, watch
     from data.mae import export as layouts
     from data.mae import flags as mae_flags
     from data.mae.batches import Batch, Data, Views
@@ -65,13 +65,13 @@ if TYPE_CHECKING or not __package__:  # a plain file in a clone
 else:  # installed as nanorecipes
     from . import common
     from .data import former, shapes
-    from .data.batching import loader, sources
+    from .data.batching import features, loader, sources
     from .data.batching.crops import MEAN, STD
     from .data.batching.order import Tally, generator
     from .data.console import rank, say, world_size
     from .data.errors import UserError, exit_on_user_error, first_line
     from .data.formats import files, vit, weights
-    from .data.mae import batches, classes, demo, evals, original, sets, watch
+    from .data.mae import batches, cached, classes, demo, evals, original, sets, watch
     from .data.mae import export as layouts
     from .data.mae import flags as mae_flags
     from .data.mae.batches import Batch, Data, Views
@@ -136,9 +136,11 @@ class Config:
     data_path: str = source("")  # * the originals' flag: a folder with train/ and val/, each of images or shards
     val_path: str = source("")  # held-out images in a folder or in shards, in place of that val/
     generated_data: bool = source(False)  # train on random pixels, to time the model without a disk
+    random_crop: bool = fixed(True)  # if off, training sees the middle of each image, as evaluation does
     crop_scale: Share = fixed(0.2, least=0.01)  # least share of an image's area in a crop; finetune, probe: 0.08
     centre_crop: Share | None = option(None, least=0.01)  # share of the short side to evaluate; 0.875, or 1 above 224
     hflip: bool = fixed(True)  # * mirror half of the training images; turn it off for text, digits or left and right
+    cache_features: bool = fixed(False, only="probe")  # keep the encoder's output on disk; needs --random_crop=false
     aa: str = fixed("rand-m9-mstd0.5-inc1", only="finetune")  # timm's RandAugment policy; empty for none
     color_jitter: Amount = fixed(0.0, only="finetune")  # if --aa is empty: range of brightness, contrast, saturation
     reprob: Share = fixed(0.25, only="finetune")  # chance that a box in an image is replaced by noise
@@ -494,7 +496,8 @@ class Classifier(Encoder):
         return self.fc_norm(x) if self.global_pool else self.norm(x)
 
     def logits(self, pixels: Tensor) -> Tensor:
-        return self.head(self.features(pixels)).float()  # (B, C)
+        is_encoded = pixels.ndim == 2  # as --cache_features brings them
+        return self.head(pixels if is_encoded else self.features(pixels)).float()  # (B, C)
 
     def losses(self, pixels: Tensor, targets: Tensor) -> dict[str, common.Term]:
         """The loss terms. `targets` (B, C) are probabilities, since mixup and smoothing spread a label out."""
@@ -586,6 +589,7 @@ def train(cfg: Config, device: torch.device, stop: common.StopRequest) -> None:
         start.require_same(identity)
         model = build_model(cfg, start)
 
+    reader: Any = with_cache(training, model, cfg) if cfg.cache_features else training
     trial = trial_of(model, training.first_images, start)  # checks that the model works in --precision
     parallel = common.parallelize(model, model.all_blocks(), cfg, device, trial, fixed_shapes=True)  # DDP or FSDP
     optimizers = [make_optimizer(model, cfg)]
@@ -601,10 +605,12 @@ def train(cfg: Config, device: torch.device, stop: common.StopRequest) -> None:
 
     validation: dict[str, float] = {}
     requests = plan.requests(progress.step, progress.positions["train"])
-    loading = loader.updates(training.with_tally, requests, plan.accumulation, cfg.workers, device)
+    loading = loader.updates(reader.with_tally, requests, plan.accumulation, cfg.workers, device)
     with loading as updates, open_log(cfg, plan, progress, training) as log:
         for step in range(progress.step, plan.steps):
             micro_batches, tallies = log.wait_for(updates)  # tallies count the samples that were read or replaced
+            if cfg.cache_features:
+                micro_batches = encoded(micro_batches, model, cfg, device)
             common.seed_step(cfg.seed, step)
             counts = common.count_over_ranks([model.counts(b.images, b.given) for b in micro_batches], device)
             scale = progress.loss_scale(cfg.precision)  # 1, except in fp16
@@ -684,19 +690,19 @@ def held_out_scores(model: Model, data: Data, cfg: Config, device: torch.device)
         return {}
     voters = evals.knn_voters(data, cfg)  # the training images, if there is to be a k-NN accuracy
 
-    def features(batch: Batch) -> dict[str, Tensor]:
+    def knn_features(batch: Batch) -> dict[str, Tensor]:
         if voters and isinstance(model, MaskedAutoencoder):
             return {"features": model.features(batch.images)}
         return {}
 
     def scores_and_features(batch: Batch) -> dict[str, Tensor]:
-        return {**model.scores(batch), **features(batch)}
+        return {**model.scores(batch), **knn_features(batch)}
 
     with common.evaluating(model, cfg, device):
         held_out, tally = measure(data.held_out, cfg.eval_samples, scores_and_features, cfg, device)
         scores = {**evals.averages(held_out), **held_out_terms(model, data.held_out, cfg, device)}
         if voters:
-            known, _ = measure(voters, cfg.knn_samples, features, cfg, device)
+            known, _ = measure(voters, cfg.knn_samples, knn_features, cfg, device)
     if voters:
         scores["knn_top1"] = evals.knn_accuracy(known, held_out)
     if voters or cfg.task != "pretrain":
@@ -1030,6 +1036,20 @@ def mask_function(cfg: Config) -> batches.DrawMask:
 def open_data(cfg: Config, training: bool) -> Data:
     """The held-out images, and with `training` the training images too. Fills in the classes."""
     return sets.open_data(cfg, training, mask_function(cfg), common.on_rank_0)
+
+
+def with_cache(training: Views, model: Model, cfg: Config) -> cached.CachedViews:
+    """For --cache_features. All probes of this encoder share the cache."""
+    encoder = [tensor for name, tensor in model.state_dict().items() if not name.startswith("head.")]
+    settings = ("heads", "norm_eps", "gelu_type", "global_pool", "precision", "keep_fp32")
+    about = {"weights": str(weights.fingerprint(encoder)), **{flag: getattr(cfg, flag) for flag in settings}}
+    return cached.CachedViews(training, features.FeatureCache.of(about, [cfg.width]))
+
+
+def encoded(looked_up: list[cached.LookedUp], model: Model, cfg: Config, device: torch.device) -> list[Batch]:
+    """Runs the encoder on the images that the cache lacks."""
+    with common.autocast(cfg.precision, device):
+        return [batch.completed(model.features) for batch in looked_up]
 
 
 def run_identity(cfg: Config, data: Data) -> dict[str, Any]:

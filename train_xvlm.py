@@ -42,6 +42,7 @@ if TYPE_CHECKING or not __package__:  # a plain file in a clone
     import common
     from data import boxes, former, scores
     from data.batching import loader
+    from data.batching.features import FeatureCache
     from data.batching.order import Tally, generator, subset
     from data.batching.packing import Ragged, Runs, beside
     from data.console import say, track, world_size
@@ -66,6 +67,7 @@ else:  # installed as nanorecipes
     from . import common
     from .data import boxes, former, scores
     from .data.batching import loader
+    from .data.batching.features import FeatureCache
     from .data.batching.order import Tally, generator, subset
     from .data.batching.packing import Ragged, Runs, beside
     from .data.console import say, track, world_size
@@ -128,6 +130,7 @@ class Config:
     load_bertL_by_sep: bool = False  # fill the fusion layers from every second layer of a deeper BERT
     pretrained_towers: bool = True  # without --init, start from the towers' pretrained weights, not random ones
     freeze_vision: bool = fixed(False)  # * do not train the vision tower
+    cache_features: bool = fixed(False)  # keep the frozen tower's output on disk, in 16 bits; not with random crops
     freeze_text: bool = fixed(False)  # * do not train the word embeddings and the layers below the fusion layers
     embed_dim: Count = shape(256)  # width of the shared space in which views and texts are compared
     temp: float = option(0.07, least=0.001)  # initial temperature of the contrastive loss
@@ -290,17 +293,26 @@ class XVLM(nn.Module):
     def blocks(self) -> list[nn.Module]:
         """The repeated layers, each of which FSDP shards and --compile compiles by itself."""
         text_layers = [module for module in self.modules() if isinstance(module, TextLayer)]
+        if self.cfg.cache_features and self.cfg.parallel != "ddp":  # ranks that miss no image do not run the tower
+            return list(text_layers)
         return [*self.vision.blocks, *text_layers]
 
     def see(self, batch: Batch) -> Sight:
         """A view of each image, followed in a batch of regions by one for each row."""
-        pixels = ((batch.images - self.mean) / self.std).permute(0, 3, 1, 2)  # (I, 3, size, size)
+        if batch.cached:
+            return Sight.of(batch.cached.completed(batch.images, self.image_tokens))
         visible = None
         if self.SEES_REGIONS and len(batch.visible):
-            visible = F.pad(
-                batch.visible, (0, 0, len(pixels), 0), value=True
-            )  # (I + B, N): an image sees all of itself
-        return self.vision(pixels, beside(batch.image_of, pixels), visible)
+            visible = F.pad(batch.visible, (0, 0, len(batch.images), 0), value=True)  # (I + B, N): images see it all
+        return self.vision(self.normalised(batch.images), beside(batch.image_of, batch.images), visible)
+
+    def normalised(self, images: Tensor) -> Tensor:
+        return ((images - self.mean) / self.std).permute(0, 3, 1, 2)  # (I, 3, size, size)
+
+    def image_tokens(self, images: Tensor) -> Tensor:
+        """(I, N, Dv): the views of whole images, as --cache_features stores them."""
+        sight = self.vision(self.normalised(images), image_of=images.new_empty(0), visible=None)
+        return sight.spread(sight.table)
 
     def counts(self, batch: Batch) -> dict[str, int | Tensor]:
         """What a loss term can be a mean over."""
@@ -596,6 +608,7 @@ def train(cfg: Config, device: torch.device, stop: common.StopRequest) -> bool:
         model = build_model(cfg, start, parts)
     model.prepare(batches.make_reader(cfg, model, parts, training=False), sources[0])
     model.check_held_out(splits)
+    training = batches.Training(sources, feature_cache(model, parts, cfg) if cfg.cache_features else None)
 
     trial = precision_trial(model, sources[MAIN], start)  # checks that the model works in --precision
     parallel = common.parallelize(model.train(), model.blocks(), cfg, device, trial, eager=model.vision.uncompiled)
@@ -613,7 +626,7 @@ def train(cfg: Config, device: torch.device, stop: common.StopRequest) -> bool:
     validation = None
     watch = Watch(cfg, model.vocabulary, plan.table)  # for texts from which nothing could be learnt
     requests = plan.requests(progress.step, progress.positions)
-    loading = loader.updates(batches.Training(sources), requests, plan.accumulation, cfg.workers, device)
+    loading = loader.updates(training, requests, plan.accumulation, cfg.workers, device)
     with common.Log(cfg, progress, plan.old_names) as log, loading as updates:
         if progress.step == 0:
             common.on_rank_0(lambda: show_first_batches(sources, plan.first_requests(), model.vocabulary, cfg.out_dir))
@@ -1807,6 +1820,20 @@ def build_model(cfg: Config, start: common.Start, parts: Parts) -> XVLM:
     freeze(model, cfg)
     keep_temperature_in_range(model)
     return model
+
+
+def feature_cache(model: XVLM, parts: Parts, cfg: Config) -> FeatureCache:
+    """All runs and tasks with this tower and this size share it."""
+    if common.trained(model.vision):
+        raise UserError("--cache_features needs a tower in which no weight trains; add --freeze_vision")
+    batches.require_recurring_views(cfg, model)
+    tower = {
+        "weights": str(weights.fingerprint(model.vision.state_dict().values())),
+        "sizes": sorted(parts.vision.items()),
+        "precision": [cfg.precision, cfg.keep_fp32],
+    }
+    tokens = 1 + (cfg.image_res // model.vision.patch) ** 2
+    return FeatureCache.of(tower, [tokens, model.vision.width])
 
 
 def freeze(model: XVLM, cfg: Config) -> None:

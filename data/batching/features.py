@@ -11,7 +11,7 @@ import hashlib
 import math
 import shutil
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,6 +28,8 @@ from ..formats import files
 LARGEST = torch.finfo(torch.float16).max
 SPARE_BYTES = 2**31  # of the disk, which the cache leaves to checkpoints and to others
 
+_damaged: set[str] = set()  # the keys of the entries that this process has had to replace
+
 
 class Entry(NamedTuple):
     """One view of an image. It has its features or else its pixels."""
@@ -43,16 +45,19 @@ class Entry(NamedTuple):
 class FeatureCache:
     folder: Path
     shape: tuple[int, ...]  # of one image's features
+    group: int = 1  # images in every pass of the tower on a CPU, where another number may change the last bit
 
     @classmethod
-    def of(cls, tower: Mapping[str, Any], shape: Sequence[int]) -> FeatureCache:
+    def of(cls, tower: Mapping[str, Any], shape: Sequence[int], group: int = 1) -> FeatureCache:
         """`tower` has all that decides its output, besides what `look_up` is told."""
-        name = hashlib.sha256(repr([sorted(tower.items()), tuple(shape)]).encode()).hexdigest()[:16]
-        return cls(files.cache_dir() / "features" / name, tuple(shape))
+        name = hashlib.sha256(repr([sorted(tower.items()), tuple(shape), group]).encode()).hexdigest()[:16]
+        cache = cls(files.cache_dir() / "features" / name, tuple(shape), group)
+        say(cache.summary())
+        return cache
 
     def summary(self) -> str:
         kilobytes = 2 * math.prod(self.shape) / 1000
-        return f"features are cached in {self.folder}: {kilobytes:,.0f} kB for each image, twice that with its mirror"
+        return f"features are cached in {self.folder}: {kilobytes:,.1f} kB for each image, twice that with its mirror"
 
     def _file(self, key: str) -> Path:
         return self.folder / key[:2] / key[2:]
@@ -87,6 +92,14 @@ def _warn_once(message: str) -> None:
     say(message)
 
 
+def _count_damaged(keys: Sequence[str]) -> None:
+    """Says so each time that the count has doubled."""
+    before = len(_damaged)
+    _damaged.update(keys)
+    if len(_damaged).bit_length() > before.bit_length():
+        say(f"warning: {len(_damaged)} cached features so far were damaged, and have been computed again")
+
+
 class Cached(NamedTuple):
     """What a batch of I images has of their features. The batch's pixels are those of the missing ones alone."""
 
@@ -94,19 +107,41 @@ class Cached(NamedTuple):
     known: Tensor  # (K, ...), float16
     missing: tuple[str, ...]  # their keys
     order: Tensor  # (I,): each image's place among the known ones followed by the missing ones
-    damaged: int  # how many of the missing ones had an entry that was not whole
+    damaged: tuple[str, ...]  # the keys of the missing ones whose entry was not whole
 
     @torch.no_grad()
     def completed(self, pixels: Tensor, tower: Callable[[Tensor], Tensor]) -> Tensor:
         """(I, ...), in float32. New features are rounded like stored ones, so that no loss depends on the cache."""
         parts = [self.known.float()]  # under bf16's autocast, `cat` refuses float16
         if self.missing:
-            groups = pixels.split(1) if pixels.is_cpu else [pixels]  # so that no bit depends on the other images
-            computed = torch.cat([tower(group) for group in groups]).float().clamp(-LARGEST, LARGEST).half()
+            groups = _full_groups(pixels, self.cache.group) if pixels.is_cpu else [pixels]
+            computed = torch.cat([tower(group) for group in groups])[: len(pixels)]
+            computed = computed.float().clamp(-LARGEST, LARGEST).half()
             for key, features in zip(self.missing, computed.cpu().numpy()):
                 self.cache.store(key, features)
             parts.append(computed.float())
+            _count_damaged(self.damaged)
         return torch.cat(parts).index_select(0, self.order)
+
+
+def _full_groups(pixels: Tensor, size: int) -> Sequence[Tensor]:
+    blanks = pixels.new_zeros(-len(pixels) % size, *pixels.shape[1:])
+    return torch.cat([pixels, blanks]).split(size)
+
+
+def topped_up(pixels: Tensor, cached: Cached, upcoming: Iterable[Entry]) -> tuple[Tensor, Cached]:
+    """Gives the free places in the tower's last pass to images that later batches would miss."""
+    free_places = -len(cached.missing) % cached.cache.group
+    if not free_places:
+        return pixels, cached
+    added: dict[str, Entry] = {}
+    for entry in upcoming:
+        if entry.features is None and not entry.was_damaged and entry.key not in cached.missing:
+            added[entry.key] = entry
+        if len(added) == free_places:
+            break
+    all_pixels = _stack([*pixels.numpy(), *(entry.pixels for entry in added.values())])
+    return all_pixels, cached._replace(missing=(*cached.missing, *added))
 
 
 def stacked(images: Sequence[Any]) -> tuple[Tensor, Cached | None]:
@@ -122,7 +157,7 @@ def stacked(images: Sequence[Any]) -> tuple[Tensor, Cached | None]:
         known=_stack(list(known.values())).half().view(-1, *cache.shape),
         missing=tuple(missing),
         order=torch.tensor([place_of[entry.key] for entry in images]),
-        damaged=sum(entry.was_damaged for entry in missing.values()),
+        damaged=tuple(key for key, entry in missing.items() if entry.was_damaged),
     )
     return _stack([entry.pixels for entry in missing.values()]), cached
 

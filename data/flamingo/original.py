@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..errors import UserError
 from ..formats import files, weights
+from . import trimming
 
 STALE_BUFFERS = re.compile(r"\.(inv_freq|masked_bias|(attention|attn)\.bias|attn_mask|attn_bias|logit_scale)$")
 WRAPPERS = re.compile(r"^(module\.)+|(_checkpoint_wrapped_module|_fsdp_wrapped_module|_orig_mod)\.")
@@ -106,7 +107,7 @@ def settings(state: Mapping[str, Tensor]) -> dict[str, Any]:
 
 def has_place(name: str) -> bool:
     """Whether OpenFlamingo's layout can hold a tensor of ours that is not a pretrained tower's."""
-    return name in ADDED_ROWS or any(re.fullmatch(pattern, name) for pattern in CONNECTOR)
+    return name in (*ADDED_ROWS, trimming.STATE_NAME) or any(re.fullmatch(pattern, name) for pattern in CONNECTOR)
 
 
 USAGE = """## In OpenFlamingo

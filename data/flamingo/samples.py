@@ -28,6 +28,7 @@ EOC = "<|endofchunk|>"  # ends the text that belongs to an image
 IMAGE = "<image>"
 IGNORE = -100  # the label of a token that is not a target
 MAX_CHARACTERS = 64  # per token of the limit; text beyond that is never tokenized
+PUNCTUATION = '.,;:!?()"“”…'  # that --plain_captions drops around words
 
 
 class Vocabulary:
@@ -101,6 +102,11 @@ def caption(vocabulary: Vocabulary, text: str, image: Any, limit: int) -> Sample
     ids, cut = tokenize(vocabulary, [vocabulary.image, text.strip(), vocabulary.eoc, vocabulary.eos], limit)
     labels = np.where(ids == vocabulary.image, IGNORE, ids)
     return Sample(ids, labels, [image], cut)
+
+
+def bare_words(text: str) -> str:
+    words = (word.strip(PUNCTUATION) for word in text.lower().split())
+    return " ".join(filter(None, words))
 
 
 def plain_text(vocabulary: Vocabulary, text: str, limit: int) -> Sample:
@@ -247,7 +253,10 @@ def read_caption(record: dict[str, bytes], settings: Settings) -> Sample:
     if "txt" not in record and re.search(rb'"(conversations|messages|question)"', record.get("json", b"")):
         raise UserError("these shards hold conversations; give them to --chat_shards or --val_chat_shards")
     image = image_files.among(record)
-    return caption(settings.vocabulary, text_member(record, "txt"), image, settings.max_tokens)
+    text = text_member(record, "txt")
+    if getattr(settings.cfg, "plain_captions", False):
+        text = bare_words(text)
+    return caption(settings.vocabulary, text, image, settings.max_tokens)
 
 
 def read_document(record: dict[str, bytes], settings: Settings) -> Sample:

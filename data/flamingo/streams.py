@@ -10,13 +10,13 @@ import copy
 import functools
 import hashlib
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
-from ..batching.features import Entry, FeatureCache
+from ..batching.features import Entry, FeatureCache, topped_up
 from ..batching.order import Order, Tally, draw
 from ..console import rank
 from ..errors import Rejected, UserError, blame
@@ -25,8 +25,10 @@ from ..formats.shards import Shards
 from ..run.fields import AnyConfig
 from . import batches, chats, looks
 from .batches import ORIGINAL_STREAMS
-from .samples import DocumentRules, Sample, Settings, Vocabulary, read_caption, read_document, read_text
+from .samples import IGNORE, DocumentRules, Sample, Settings, Vocabulary, read_caption, read_document, read_text
 from .samples import text_member as text_member  # can be imported from here too
+
+LOOK_AHEAD = 256  # samples that are searched for images to fill a pass of --cache_group
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
@@ -185,6 +187,7 @@ class Reader:
     fast_decode: bool = False  # a large JPEG is decoded no larger than it must be
     chat: chats.Format | None = None  # passed on too
     cache: FeatureCache | None = None  # of the tower's output
+    sayable: np.ndarray | None = None  # with --trim_head, by token: whether it can be a target
     known: dict[str, tuple[Callable[..., Sample], int]] = field(init=False, default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -197,6 +200,13 @@ class Reader:
 
     def sample(self, stream: str, members: dict[str, bytes], rng: np.random.RandomState | None) -> Sample:
         """Without `rng`, as in evaluation, nothing is flipped or dropped by chance."""
+        sample = self.tokenized(stream, members, rng)
+        if self.sayable is not None:
+            sample = sample._replace(labels=np.where(self.sayable[sample.ids], sample.labels, IGNORE))
+        return sample._replace(images=[self._pixels(content, rng) for content in sample.images])
+
+    def tokenized(self, stream: str, members: dict[str, bytes], rng: np.random.RandomState | None) -> Sample:
+        """Its images are not yet decoded."""
         if stream not in self.known:
             raise UserError(f"the stream {stream!r} has no reader; give it a row in the script's table of streams")
         read, max_tokens = self.known[stream]
@@ -204,7 +214,7 @@ class Reader:
         markers = int((sample.ids == self.vocabulary.image).sum())
         if markers > len(sample.images):
             raise UserError(f"the reader of {stream!r} gave {markers} <image> tokens for {len(sample.images)} images")
-        return sample._replace(images=[self._pixels(content, rng) for content in sample.images])
+        return sample
 
     def _pixels(self, content: bytes, rng: np.random.RandomState | None) -> np.ndarray | Entry:
         is_flipped = bool(self.flip and rng and rng.rand() < 0.5)
@@ -248,7 +258,17 @@ class BatchBuilder:
                 else:
                     samples.append(stream.held_out_samples(self.reader, mine, tally))
         names = [stream.name for stream in self.streams]
-        return self.reader.batch(samples, tally, names), tally
+        batch = self.reader.batch(samples, tally, names)
+        if batch.cached and self.training:
+            pixels, cached = topped_up(batch.images, batch.cached, self._images_after(positions))
+            batch = batch._replace(images=pixels, cached=cached)
+        return batch, tally
+
+    def _images_after(self, positions: Sequence[range]) -> Iterator[Entry]:
+        for stream, mine in zip(self.streams, positions):
+            for position in range(mine.stop, mine.stop + LOOK_AHEAD) if mine else ():
+                (sample,) = stream.training_samples(self.reader, [position], Tally())
+                yield from sample.images
 
     def shown(self, batch: batches.Batch) -> looks.Look:
         return looks.at(batch, self.reader.vocabulary)
@@ -289,6 +309,7 @@ def builder(
     model: ModelInput,
     training: bool,
     cache: FeatureCache | None = None,
+    sayable: np.ndarray | None = None,
 ) -> BatchBuilder:
     """It reads only the flags that these streams use, so that any other is reported if it is given."""
     kinds = [table[stream.name] for stream in streams]
@@ -307,6 +328,7 @@ def builder(
         fast_decode=trains_on_images and cfg.fast_decode,
         chat=chats.format_of(cfg, model.vocabulary) if reads_chats else None,
         cache=cache,
+        sayable=sayable,
     )
     for stream in streams:
         flag = stream.limit_flag()

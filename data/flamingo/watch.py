@@ -34,23 +34,14 @@ class Watch:
         self.is_new_run = first_step == 0
         self.updates: Counter[str] = Counter()  # by stream: those that it has joined
         self.with_targets: set[str] = set()
-        self.damaged = 0  # entries of the cache of features
 
     def read(self, micro_batches: Sequence[Any]) -> None:
         """Warn if the texts that see mirrored images speak of left and right. The grounded model mirrors none."""
         if not self.has_shown:
             first = self.builder.first_rows() if getattr(micro_batches[0], "cached", None) else micro_batches[0]
             self._show(loader.to_device(first, torch.device("cpu")))
-        self._count_damaged(micro_batches)
         seen = (batch for batch in micro_batches if isinstance(batch, Batch) and len(batch.viewers) and self.cfg.flip)
         self.sides.read(self._text_beside_images(batch) for batch in seen)
-
-    def _count_damaged(self, micro_batches: Sequence[Any]) -> None:
-        """Says so each time that the count has doubled."""
-        before = self.damaged
-        self.damaged += sum(batch.cached.damaged for batch in micro_batches if getattr(batch, "cached", None))
-        if self.damaged.bit_length() > before.bit_length():
-            say(f"warning: {self.damaged} cached features so far were damaged, and have been computed again")
 
     def _show(self, batch: Any) -> None:
         self.has_shown = True

@@ -109,6 +109,7 @@ class Views:
     jitter: float = 0.0  # strength of the changes of colour
     erase_mode: str = "pixel"
     erase_boxes: int = 1
+    random_crop: bool = True  # if not, training takes the centre crop too
 
     def __post_init__(self) -> None:
         self._pair_number = -1  # of the pair that was mixed last
@@ -158,14 +159,18 @@ class Views:
         # Training decodes a large JPEG only at the size that its smallest crop needs. Evaluation decodes it whole, so
         # that it sees the same pixels as another library does.
         smallest_share = math.sqrt(self.least_area * min(crops.ASPECTS))
-        image, label = self.source.read(shard, index, math.ceil(self.size / smallest_share) if self.training else 0)
+        least_side = math.ceil(self.size / smallest_share) if self.training and self.random_crop else 0
+        image, label = self.source.read(shard, index, least_side)
         pixels = self._augment(image, rng) if self.training else crops.centre_crop(image, self.size, self.centre_share)
-        given = self._mask(rng) if self.patches else self._target(label)
+        given = self._mask(rng) if self.patches else self.target(label)
         return Sample(pixels, given, label)
 
     def _augment(self, image: Image.Image, rng: np.random.RandomState) -> np.ndarray:
-        pixels = crops.random_crop(image, self.size, self.least_area, rng)
-        if rng.rand() < 0.5 and self.flip:
+        if self.random_crop:
+            pixels = crops.random_crop(image, self.size, self.least_area, rng)
+        else:
+            pixels = crops.centre_crop(image, self.size, self.centre_share)
+        if self.mirrors(rng):
             pixels = crops.mirror(pixels)
         if self.policy:
             pixels = crops.rand_augment(pixels, self.policy, rng)
@@ -175,12 +180,15 @@ class Views:
             pixels = crops.erase(pixels, rng, self.erase_mode, self.erase_boxes)
         return pixels
 
+    def mirrors(self, rng: np.random.RandomState) -> bool:
+        return rng.rand() < 0.5 and self.flip
+
     def _mask(self, rng: np.random.RandomState) -> np.ndarray:
         if self.draw_mask is None:
             return rng.permutation(self.patches)
         return self.draw_mask(rng, math.isqrt(self.patches))
 
-    def _target(self, label: int) -> np.ndarray:
+    def target(self, label: int) -> np.ndarray:
         if label >= self.classes:
             raise UserError(f"a sample has class {label}, but --nb_classes is {self.classes}; the numbers start at 0")
         target = np.full(self.classes, self.smoothing / self.classes, np.float32)
@@ -292,8 +300,10 @@ def make_views(cfg: AnyConfig, source: samples.Source, flag: str, draw_mask: Dra
     order = Order(source.counts, cfg.seed if training else 0)
     views = Views(source, flag, order, training, cfg.input_size)
     if training:
-        views.least_area = cfg.crop_scale
         views.flip = cfg.hflip
+        views.random_crop = cfg.random_crop
+    if training and cfg.random_crop:
+        views.least_area = cfg.crop_scale
     else:
         views.centre_share = centre_share(cfg)
     if cfg.task == "pretrain":

@@ -227,6 +227,15 @@ def check_config(cfg: AnyConfig) -> None:
         raise UserError("--compile_only and --ipu_model need --device ipu")
     if cfg.mode == "train" and cfg.optimizer == "muon":
         _check_muon(cfg)
+    if cfg.mode == "train" and cfg.cache_features:
+        _check_cache(cfg)
+
+
+def _check_cache(cfg: AnyConfig) -> None:
+    if cfg.task != "probe":
+        raise UserError(f"--cache_features needs a frozen encoder, as in --task probe; --task {cfg.task} trains it")
+    if cfg.random_crop:
+        raise UserError("--cache_features cannot serve random crops, which never recur; add --random_crop=false")
 
 
 def _check_muon(cfg: AnyConfig) -> None:

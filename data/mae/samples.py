@@ -7,6 +7,7 @@ All offer the same to a reader:
 - `fingerprint()`: what a resumed run must find unchanged
 - `ranges(places)`: the bytes that are worth fetching ahead for some (shard, index)
 - `name(shard, index)`: what a message calls an image
+- `encoded(shard, index)`: (the content of the image's file, label)
 - `read(shard, index, least_side)`: (image, label). A JPEG may be shrunk, but not below `least_side`.
 """
 
@@ -131,6 +132,9 @@ class Folder:
             return []
         return [images.whole(self.url(index)) for _, index in places]
 
+    def encoded(self, _: int, index: int) -> tuple[bytes, int]:
+        return images.read_encoded(self.url(index)), int(self.labels[index])
+
     def read(self, _: int, index: int, least_side: int) -> tuple[Image.Image, int]:
         return images.read(self.url(index), least_side), int(self.labels[index])
 
@@ -165,6 +169,10 @@ class Records:
 
     def ranges(self, places: Iterable[tuple[int, int]]) -> list[files.Range]:
         return self.source.ranges(places)
+
+    def encoded(self, _: int, index: int) -> tuple[bytes, int]:
+        record = self.source[index]
+        return record.encoded(), self.number_of.get(record.label, NO_LABEL)
 
     def read(self, _: int, index: int, least_side: int) -> tuple[Image.Image, int]:
         record = self.source[index]
@@ -211,13 +219,20 @@ class Sharded:
     def ranges(self, places: Iterable[tuple[int, int]]) -> list[files.Range]:
         return self.shards.ranges(places)
 
-    def read(self, shard: int, index: int, least_side: int) -> tuple[Image.Image, int]:
+    def _sample(self, shard: int, index: int) -> tuple[str, bytes, int]:
         name, members = self.shards.read(shard, index)
-        try:
+        with images.naming(name):
             label = _class_number(members) if self.has_labels else NO_LABEL
-            return images.decode(images.among(members), least_side), label
-        except Rejected as rejected:
-            raise Rejected(rejected.reason, f"{name}: {rejected.detail}") from None
+            return name, images.among(members), label
+
+    def encoded(self, shard: int, index: int) -> tuple[bytes, int]:
+        _, content, label = self._sample(shard, index)
+        return content, label
+
+    def read(self, shard: int, index: int, least_side: int) -> tuple[Image.Image, int]:
+        name, content, label = self._sample(shard, index)
+        with images.naming(name):
+            return images.decode(content, least_side), label
 
     def name(self, shard: int, index: int) -> str:
         return f"sample {index} of shard {shard}"
@@ -250,6 +265,10 @@ class Generated:
 
     def ranges(self, _: Iterable[tuple[int, int]]) -> list[files.Range]:
         return []
+
+    def encoded(self, shard: int, index: int) -> tuple[bytes, int]:
+        image, label = self.read(shard, index, 0)
+        return images.encode(image), label
 
     def read(self, _: int, index: int, least_side: int) -> tuple[Image.Image, int]:
         return _noise(index % 16), index % self.class_count

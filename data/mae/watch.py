@@ -43,7 +43,8 @@ def show_first_batch(cfg: AnyConfig, views: Views, visible_patches: PatchCount, 
     changes = {"hflip": views.flip, "aa": views.policy, "color_jitter": views.jitter, "reprob": views.erase}
     flags = ", ".join(f"--{flag}" for flag, is_on in changes.items() if is_on)
     changed = f", changed at random by {flags}" if flags else ""
-    say(f"first example: a random crop of {name} at {views.size} x {views.size}{changed}; {target}")
+    crop = "a random crop" if views.random_crop else "the middle"
+    say(f"first example: {crop} of {name} at {views.size} x {views.size}{changed}; {target}")
     say(f"a picture of the first batch is in {url}")
 
 

@@ -17,6 +17,7 @@ import torch
 from numpy.random import RandomState
 from torch import Tensor
 
+from ..batching import features
 from ..batching.order import Order, Tally, draw, generator
 from ..batching.packing import Ragged
 from ..console import rank
@@ -74,6 +75,7 @@ class Batch(NamedTuple):
     counts: Tensor  # in the order of COUNTS
     first: int = 0  # the number of its first row in the update
     total: int = 0  # rows in the update, over all ranks
+    cached: features.Cached | None = None  # with --cache_features; `images` then has only those that it lacks
 
     def named_counts(self) -> dict[str, Tensor]:
         return dict(zip(COUNTS, self.counts))
@@ -268,6 +270,7 @@ class Training:
     """What the loader's workers run while training. Unusable records are replaced."""
 
     sources: Sequence[Source]
+    cache: features.FeatureCache | None = None  # of the tower's output, for the first stream
 
     def __call__(self, request: Request) -> tuple[Batch, Tally]:
         source = self.sources[request.stream]
@@ -281,7 +284,15 @@ class Training:
                 for example in examples:
                     tally.counts["cut_rows"] += len([row for row in example.rows if row.cut])
         rngs = [generator(source.seed, GROUPS, positions[0]) for positions in request.groups]
-        return _assemble(groups, rngs, request, source.noise), tally
+        batch = _assemble(groups, rngs, request, source.noise)
+        return _looked_up(batch, self.cache) if self.cache and request.stream == 0 else batch, tally
+
+
+def _looked_up(batch: Batch, cache: features.FeatureCache) -> Batch:
+    """An image is known by its pixels, so that every task's reader can stay as it is."""
+    entries = [cache.look_up(pixels.tobytes(), "", pixels.copy) for pixels in batch.images.numpy()]
+    missing, cached = features.stacked(entries)
+    return batch._replace(images=missing, cached=cached)
 
 
 @dataclass
@@ -377,6 +388,21 @@ def _flags_used(task: AnyTask, training: bool, regions: bool) -> set[str]:
     streams = [stream for stream in task.STREAMS if stream.has_regions == regions]
     used = {flag for stream in streams for flag in READER_FLAGS.get(stream.reader, every_flag)}
     return used if training else used & {"prompt"}
+
+
+def require_recurring_views(cfg: AnyConfig, task: AnyTask) -> None:
+    """For --cache_features: the first stream may show an image only whole, or mirrored."""
+    reader = task.STREAMS[0].reader
+    if reader in ("regions", "expression_with_box"):
+        raise UserError(f"--cache_features cannot serve --task {cfg.task}, which crops around its boxes at random")
+    followed = READER_FLAGS.get(reader, AUGMENTATION)
+    needed = []
+    if "crop_scale" in followed and cfg.crop_scale < 1:
+        needed.append("--crop_scale 1")
+    if cfg.rand_augment:
+        needed.append("--rand_augment=false")
+    if needed:
+        raise UserError(f"--cache_features cannot serve random views, which never recur; add {' '.join(needed)}")
 
 
 def read_entries(cfg: AnyConfig, task: AnyTask, flag: str) -> list[Entry]:

@@ -52,5 +52,5 @@ def test_the_markers_leave_out_the_flags_that_the_old_pattern_did():
     described = fields.describe(flamingo.Config)
     ungrounded = [name for name, flag in described.items() if not flag.applies_to("grounded")]
     candidates = [name for name in flamingo.FLAGS if name not in flamingo.GROUNDED_FLAGS]
-    newer = "chat|unfreeze|lr_vision|lr_lm|cache_features"
+    newer = "chat|unfreeze|lr_vision|lr_lm|cache_|patch_grid|lm_layers|trim_head|gate|plain_captions"
     assert ungrounded == [name for name in candidates if re.search(f"{flamingo.UNGROUNDED}|{newer}", name)]

@@ -314,13 +314,13 @@ def test_the_flags_that_a_checkpoint_stores_as_its_identity(task):
     cfg = recipe.parse_config(f"--generated_data --task {task}".split())
     sizes = {"patch_size", "width", "depth", "heads", "decoder_width", "decoder_depth", "decoder_heads", "input_size"}
     in_every_task = {"task", "norm_eps", "gelu_type", "seed", "crop_scale", "hflip", "device", *sizes}
-    in_every_task |= {"data_path", "train_data", "val_fraction"}
+    in_every_task |= {"data_path", "train_data", "val_fraction", "random_crop"}
     mixing = {"mixup", "cutmix", "cutmix_minmax", "mixup_mode", "mixup_prob", "mixup_switch_prob"}
     retouching = {"aa", "color_jitter", "reprob", "remode", "recount"}
     by_task = {
         "pretrain": {"mask_ratio", "norm_pix_loss", "decoder", "predict_ratio", "optimizer"},
         "finetune": {"nb_classes", "global_pool", "drop_path", "smoothing", "optimizer", *retouching, *mixing},
-        "probe": {"nb_classes", "global_pool"},
+        "probe": {"nb_classes", "global_pool", "cache_features"},
     }
     assert set(recipe.run_identity(cfg, recipe.open_data(cfg, training=True))) == in_every_task | by_task[task]
     assert cfg.out_dir == f"runs/mae-{task}-custom"

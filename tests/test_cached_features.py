@@ -96,5 +96,74 @@ def test_in_bf16_a_full_cache_gives_the_bits_of_an_empty_one(tmp_path):
     assert_identical(tmp_path / "second", tmp_path / "first")
 
 
+def test_groups_are_filled_with_later_images_and_change_no_loss(filled, tmp_path):
+    for run in ("first", "second"):
+        cached_run(tmp_path / run, tmp_path / "cache", "--cache_group 5").succeeds()
+        entries = sorted((tmp_path / "cache").glob("features/*/*/*"))
+        assert len(entries) > len(list(filled[1].glob("features/*/*/*")))
+        for entry in entries[::3]:
+            entry.unlink()
+    assert_identical(tmp_path / "second", tmp_path / "first")
+    assert column(tmp_path / "first") == pytest.approx(column(filled[0]), abs=1e-4)
+
+
 def test_a_tower_that_trains_is_refused(tmp_path):
     cached_run(tmp_path / "run", tmp_path, "--unfreeze vision").refuses("--cache_features", "frozen tower")
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# MAE's probe and X-VLM
+
+WHOLE_VIEWS = "--freeze_vision --crop_scale 1 --rand_augment=false"
+OTHERS = {
+    "probe": (RECIPES["mae"], "--task probe --random_crop=false"),
+    "pretraining": (RECIPES["xvlm"], WHOLE_VIEWS),
+    "retrieval": (RECIPES["xvlm"], f"--task retrieval {WHOLE_VIEWS}"),
+}
+
+
+def other_run(name, out_dir, cache, flags="", then=None, ranks=1):
+    recipe, needed = OTHERS[name]
+    patch = functools.partial(keep_features_in, cache, then)
+    return demo(recipe, out_dir, f"--cache_features {needed} {flags}", patch=patch, ranks=ranks).succeeds()
+
+
+@pytest.mark.parametrize("name", ["probe", "pretraining", pytest.param("retrieval", marks=pytest.mark.thorough)])
+def test_the_other_recipes_follow_their_plain_losses_whatever_the_cache_holds(name, tmp_path):
+    recipe, needed = OTHERS[name]
+    cache = tmp_path / "cache"
+    demo(recipe, tmp_path / "plain", needed).succeeds()
+    other_run(name, tmp_path / "empty", cache)
+    assert column(tmp_path / "empty") == pytest.approx(column(tmp_path / "plain"), abs=5e-3)
+
+    other_run(name, tmp_path / "full", cache, then=forbid_decoding)
+    assert_identical(tmp_path / "full", tmp_path / "empty")
+
+    for entry in sorted(cache.glob("features/*/*/*"))[::2]:
+        entry.write_bytes(entry.read_bytes()[:-1])
+    assert "were damaged" in other_run(name, tmp_path / "damaged", cache).output
+    assert_identical(tmp_path / "damaged", tmp_path / "empty")
+
+
+@pytest.mark.thorough
+def test_xvlms_ranks_that_miss_different_images_give_the_losses_of_one(tmp_path):
+    cache = tmp_path / "cache"
+    other_run("pretraining", tmp_path / "one", cache)
+    for entry in sorted(cache.glob("features/*/*/*"))[::20]:
+        entry.unlink()
+    other_run("pretraining", tmp_path / "two", cache, f"--parallel fsdp {RECIPES['xvlm'].accumulate}", ranks=2)
+    assert column(tmp_path / "two") == pytest.approx(column(tmp_path / "one"), abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "flags", "advice"),
+    [
+        ("mae", "--task probe", "--random_crop=false"),
+        ("mae", "--task finetune --random_crop=false", "--task probe"),
+        ("xvlm", "", "--freeze_vision"),
+        ("xvlm", "--freeze_vision --crop_scale 0.5 --rand_augment", "--crop_scale 1 --rand_augment=false"),
+        ("xvlm", f"--task refcoco_bbox {WHOLE_VIEWS}", "around its boxes"),
+    ],
+)
+def test_a_cache_that_cannot_apply_is_refused_with_the_reason(recipe, flags, advice, tmp_path):
+    demo(RECIPES[recipe], tmp_path, f"--cache_features {flags}").refuses("--cache_features", advice)
