@@ -1329,7 +1329,7 @@ SMALL_RUNS: dict[tuple[str, str], dict[str, Any]] = {  # what the small presets 
     ("small", "probe"): dict(blr=10.0, epochs=1),
     ("small_cross", "pretrain"): dict(blr=1.2e-2, epochs=6),
     ("small_cross", "finetune"): dict(blr=4e-3, epochs=3),
-    ("small_cross", "probe"): dict(blr=10.0, epochs=1),
+    ("small_cross", "probe"): dict(blr=30.0, epochs=1, global_pool=True),
     ("photos", "pretrain"): dict(epochs=100),
     ("photos", "finetune"): dict(blr=2e-3, epochs=20, crop_scale=0.5, mixup=0.0, cutmix=0.0),
     ("photos", "probe"): dict(blr=20.0, epochs=20, crop_scale=0.5),

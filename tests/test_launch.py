@@ -10,7 +10,8 @@ from pathlib import Path
 import pytest
 from harness import RECIPES, ROOT, column, loopback_only
 
-LAUNCHERS = sorted({path.name for path in (ROOT / "launch").iterdir()} - {"environment.sh", "gpu_check.sh", "xvlm.sh"})
+WITHOUT_A_RECIPE = {"environment.sh", "gpu_check.sh", "speedrun.sh", "xvlm.sh"}
+LAUNCHERS = sorted({path.name for path in (ROOT / "launch").iterdir()} - WITHOUT_A_RECIPE)
 
 
 def launch(script, *argv, isolate=(), cwd=ROOT, **variables):

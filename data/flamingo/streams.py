@@ -259,7 +259,7 @@ class BatchBuilder:
                     samples.append(stream.held_out_samples(self.reader, mine, tally))
         names = [stream.name for stream in self.streams]
         batch = self.reader.batch(samples, tally, names)
-        if batch.cached and self.training:
+        if batch.cached:
             pixels, cached = topped_up(batch.images, batch.cached, self._images_after(positions))
             batch = batch._replace(images=pixels, cached=cached)
         return batch, tally

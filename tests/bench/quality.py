@@ -40,7 +40,22 @@ class Case(NamedTuple):
         return score >= self.target if self.higher_is_better else score <= self.target
 
 
+WHOLE_VIEWS = "--crop_scale 1 --rand_augment=false --flip=false --cache_features"
 CASES = {
+    "flamingo": Case(
+        "train_flamingo.py",
+        data="the folder of Flickr8k",
+        training="--train_data {data} --eval_samples 2 --eval_every 0 --warmup_steps 20 --workers 0",
+        settings={
+            "released": "--preset small",
+            "speedrun": "--preset speedrun",
+            "speedrun+muon": "--preset speedrun --optimizer muon --lr 2e-3",
+        },
+        steps=[120, 360, 940, 2500],
+        scoring="--mode eval --init {run} --train_data {data} --eval_samples 300 --length_penalty 0.5",
+        score="caption_bleu",
+        target=15.0,
+    ),
     "mae": Case(
         "train_mae_ipu.py",
         data="Fashion-MNIST as the shards train/ and val/ of docs/mae.md",
@@ -48,13 +63,38 @@ CASES = {
         settings={
             "released": "--preset small",
             "cross": "--preset small_cross",
-            "muon": "--preset small --optimizer muon --lr 4e-3",
-            "cross+muon": "--preset small_cross --optimizer muon --lr 4e-3",
+            "muon": "--preset small --optimizer muon --lr 1e-2",
+            "cross+muon": "--preset small_cross --optimizer muon --lr 1e-2",
         },
-        steps=[234, 468, 702, 936, 1404, 1872, 2808, 4212],  # an epoch is 468
-        scoring="--preset small --task probe --nb_classes 10 --data_path {data} --init {run}",
+        steps=[936, 2808, 5616],  # an epoch is 468
+        scoring="--preset small_cross --task probe --nb_classes 10 --data_path {data} --init {run}",
         score="top1",
-        target=0.75,
+        target=0.8,
+    ),
+    "xvlm": Case(
+        "train_xvlm.py",
+        data="a folder of COCO's captions, with annotations/, train2017/ and val2017/",
+        training="--preset small --task retrieval --train_data {data} --eval_samples 4",
+        settings={
+            "released": "",
+            "cache": WHOLE_VIEWS,
+            "cache+muon": f"{WHOLE_VIEWS} --optimizer muon --lr 2e-4",
+        },
+        steps=[20, 40, 80, 160],
+        scoring="--mode eval --task retrieval --init {run} --train_data {data} --eval_samples 100 --k_test 1",
+        score="r_mean_itc",
+        target=30.0,
+    ),
+    "lora": Case(
+        "train_lora_gpt2.py",
+        data="a folder with E2E's train.txt and valid.txt",
+        training="--preset e2e_small --train_data {data}/train.txt --warmup_steps 5",
+        settings={"released": "", "rslora": "--rslora", "lora+": "--lora_b_lr_ratio 4"},
+        steps=[30, 60, 120],
+        scoring="--mode eval --init {run} --val_data {data}/valid.txt --loss_samples 128 --eval_samples 1 --beam 1",
+        score="loss",
+        target=1.7,
+        higher_is_better=False,
     ),
 }
 

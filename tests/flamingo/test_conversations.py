@@ -14,6 +14,7 @@ from test_flamingo import RECIPE, demo, tiny_lm, world  # noqa: F401
 from test_own_files import opened, photos, rows_of, write  # noqa: F401
 
 import train_flamingo as flamingo
+from data.batching import sources
 from data.errors import UserError
 from data.flamingo import prompts, questions
 from data.flamingo.demo import DEMO
@@ -133,7 +134,7 @@ def test_the_format_is_the_language_models_unless_another_is_named(photos, tmp_p
         shown(tmp_path, row, "--chat_template", "{{ messages }}")
 
 
-def assert_first_loss_is_transformers(tmp_path, lm_flags):
+def assert_starts_as_transformers(tmp_path, lm_flags):
     """With closed gates and fresh adapters, on text alone and over the pretrained tokens."""
     chat = messages("Où est le café ?", "Là-bas, 左边.", "Sure?", "Yes.", system="Be brief.")
     table = write(tmp_path / "text.jsonl", [{"messages": chat}])
@@ -158,16 +159,25 @@ def assert_first_loss_is_transformers(tmp_path, lm_flags):
         expected += surprises[len(asked) - 1 : len(answered) - 1].sum()
     torch.testing.assert_close(model(batch)[0], expected.float())
 
+    cfg.num_beams, cfg.max_new_tokens = 1, 12
+    answerer = flamingo.answerer_for(model.eval(), cfg, torch.device("cpu"))
+    (record,) = sources.of_items([{"messages": chat[:4]}], prompts.WANTED)
+    with torch.no_grad():
+        (row,) = answerer.answer(answerer.collate([answerer.read(record)]))
+    end = tokenizer.convert_tokens_to_ids("<|im_end|>")
+    said = lm.generate(torch.tensor([asked]), max_new_tokens=12, do_sample=False, eos_token_id=end, pad_token_id=end)
+    assert row["prediction"] == tokenizer.decode(said[0, len(asked) :], skip_special_tokens=True).strip() != ""
 
-def test_the_first_loss_is_that_of_transformers(tmp_path, chat_lm):
-    assert_first_loss_is_transformers(tmp_path, chat_lm)
+
+def test_the_first_loss_and_text_are_those_of_transformers(tmp_path, chat_lm):
+    assert_starts_as_transformers(tmp_path, chat_lm)
 
 
 @pytest.mark.thorough
 @pytest.mark.hub("HuggingFaceTB/SmolLM2-135M-Instruct")
-def test_the_first_loss_is_that_of_a_real_chat_model(tmp_path):
+def test_the_first_loss_and_text_are_those_of_a_real_chat_model(tmp_path):
     flags = ["--lm_path", "HuggingFaceTB/SmolLM2-135M-Instruct", "--cross_attn_every_n_layers", 15]
-    assert_first_loss_is_transformers(tmp_path, flags)
+    assert_starts_as_transformers(tmp_path, flags)
 
 
 @pytest.mark.parametrize(
