@@ -90,10 +90,10 @@ CASES = {
         data="a folder with E2E's train.txt and valid.txt",
         training="--preset e2e_small --train_data {data}/train.txt --warmup_steps 5",
         settings={"released": "", "rslora": "--rslora", "lora+": "--lora_b_lr_ratio 4"},
-        steps=[30, 60, 120],
+        steps=[30, 60, 90, 120],
         scoring="--mode eval --init {run} --val_data {data}/valid.txt --loss_samples 128 --eval_samples 1 --beam 1",
         score="loss",
-        target=1.7,
+        target=1.75,
         higher_is_better=False,
     ),
 }

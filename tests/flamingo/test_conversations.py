@@ -159,7 +159,7 @@ def assert_starts_as_transformers(tmp_path, lm_flags):
         expected += surprises[len(asked) - 1 : len(answered) - 1].sum()
     torch.testing.assert_close(model(batch)[0], expected.float())
 
-    cfg.num_beams, cfg.max_new_tokens = 1, 12
+    cfg.num_beams, cfg.max_new_tokens, cfg.precision = 1, 12, "fp32"
     answerer = flamingo.answerer_for(model.eval(), cfg, torch.device("cpu"))
     (record,) = sources.of_items([{"messages": chat[:4]}], prompts.WANTED)
     with torch.no_grad():
