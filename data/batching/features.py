@@ -87,7 +87,7 @@ def _checksum(values: bytes) -> bytes:
     return zlib.crc32(values).to_bytes(4, "little")
 
 
-@functools.cache
+@functools.lru_cache(maxsize=None)
 def _warn_once(message: str) -> None:
     say(message)
 
