@@ -19,10 +19,9 @@ def group_of_one():
     torch._dynamo.reset()
 
 
-def test_wide_blocks_with_stochastic_depth_compile_under_ddp(group_of_one, monkeypatch, tmp_path):
+@torch._dynamo.config.patch(fail_on_recompile_limit_hit=True, recompile_limit=3)
+def test_wide_blocks_with_stochastic_depth_compile_under_ddp(group_of_one, tmp_path):
     """They are larger than DDP's buckets, at which dynamo would split its graphs. More rates than it compiles anew."""
-    monkeypatch.setattr(torch._dynamo.config, "fail_on_recompile_limit_hit", True)
-    monkeypatch.setattr(torch._dynamo.config, "recompile_limit", 3)
     flags = "--task finetune --generated_data --nb_classes 3 --depth 4 --input_size 32 --drop_path 0.1 --device cpu"
     cfg = mae.parse_config([*flags.split(), f"--out_dir={tmp_path}", "--precision=fp32"])
     model = mae.build_model(cfg, common.Start())

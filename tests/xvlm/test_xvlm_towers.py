@@ -133,6 +133,7 @@ def tiny(task, vision, **flags):
     return cfg, model, madeup.trial_rows(madeup.source(cfg, model, parts, model.STREAMS[0]))
 
 
+@torch._dynamo.config.patch(fail_on_recompile_limit_hit=True)
 def test_with_a_swin_of_real_depth_nothing_is_compiled_past_torchs_limit(monkeypatch):
     swin = towers.vision_spec("swin", "", {"embed_dim": 8, "num_heads": [1, 1, 1, 1]}, True)
     cfg, model, batch = tiny("refcoco_bbox", swin, image_res=64, precision="fp32", compile=True)
@@ -144,7 +145,6 @@ def test_with_a_swin_of_real_depth_nothing_is_compiled_past_torchs_limit(monkeyp
         return graph
 
     monkeypatch.setattr(torch, "compile", lambda forward, **options: compile_with(forward, backend=count, **options))
-    monkeypatch.setattr(torch._dynamo.config, "fail_on_recompile_limit_hit", True)
     common.parallelize(model, model.blocks(), cfg, torch.device("cpu"), eager=model.vision.uncompiled)
     assert sum(model(batch).values()).isfinite()
     assert len(model.vision.blocks) == 24 and 0 < len(graphs) <= 8
