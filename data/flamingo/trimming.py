@@ -38,9 +38,7 @@ class TrimmedHead(nn.Module):
         super().__init__()
         self.is_kept = nn.Buffer(torch.zeros(size, dtype=torch.bool))  # (V,): this is what is saved
         self.tokens: Tensor = nn.Buffer(torch.arange(size), persistent=False)  # (K,)
-        self.place_of: Tensor = nn.Buffer(
-            torch.arange(size), persistent=False
-        )  # (V,): each kept token's place among those
+        self.place_of: Tensor = nn.Buffer(torch.arange(size), persistent=False)  # (V,): a token's place among those
 
     def keep(self, tokens: Iterable[int]) -> None:
         """These as well as those of loaded weights."""

@@ -80,7 +80,7 @@ CASES = {
             "cache": WHOLE_VIEWS,
             "cache+muon": f"{WHOLE_VIEWS} --optimizer muon --lr 2e-4",
         },
-        steps=[20, 40, 80, 160],
+        steps=[40, 120, 360],
         scoring="--mode eval --task retrieval --init {run} --train_data {data} --eval_samples 100 --k_test 1",
         score="r_mean_itc",
         target=30.0,
